@@ -3,6 +3,7 @@
 #include "tree.h"
 
 #include "checkpoint/losses.h"
+#include "container/shard_set.h"
 
 #include <fnmatch.h>
 
@@ -103,7 +104,9 @@ rs_status rs_tree_open_parts(rs_tree_reader *r) {
         RS_TRY(rs_source_describe(source, NULL, r->err));
     RS_TRY(rs_profile_find(&r->profile, source, metadata->format, NULL, r->err));
     if (!r->profile) /* our own folder of weights alone */
-        r->profile = rs_profile_named(metadata->format, NULL);
+        r->profile =
+            rs_profile_named(metadata->format,
+                             rs_shard_set_exists(source, "adapter_model") ? RS_PEFT_PROFILE : NULL);
     for (size_t i = 0; i < RS_MOST_PARTS; i++)
         RS_TRY(add_part(r, i));
     const rs_profile *by_keys;

@@ -80,6 +80,12 @@ def test_an_optimizer_is_not_matched_without_the_models_order(tmp_path):
     assert "in doubt" in refusal(source, tmp_path / "out.safetensors")
 
 
+def test_a_trainers_adapters_without_their_optimizer_open_again(tmp_path):
+    out = convert(FOLDER / "plain/checkpoint-3", tmp_path / "out", "--weights-only", "--verify")
+    wanted = {k: a for k, a in live_state("plain").items() if "lora_" in k and "/" not in k}
+    assert as_stored(arrays_in(convert(out, tmp_path / "one.safetensors"))) == as_stored(wanted)
+
+
 def test_the_config_stays_with_the_adapters(tmp_path):
     source = FOLDER / "zero2/checkpoint-3"
     packed = convert(source, tmp_path / "weights.safetensors", "--weights-only")
