@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "copy/crc.h"
 #include "random.h"
+#include "store/folder.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -118,6 +119,8 @@ rs_status rs_data_open(rs_data *data, rs_arena *arena, rs_error *err) {
     bool has_tokens = !data->is_bytes && rs_ends_with(data->path, ".bin");
     uint64_t indexed_bytes = 0;
     data->token_bytes = 1;
+    if (rs_path_is_bucket(data->path))
+        return rs_fail(err, RS_EUSAGE, "data must be a local file, so download %s", data->path);
     if (has_tokens) {
         const char *index;
         RS_TRY(rs_arena_printf(&index, arena, err, "%.*sidx", (int)strlen(data->path) - 3,

@@ -118,13 +118,13 @@ static rs_status claim_partial(rs_commit *commit, rs_error *err) {
     if (!c->lock)
         return rs_commit_fail_locked(commit, err);
     RS_TRY(rs_arena_defer(commit->arena, release_commit, commit, err));
-    /* MinIO takes keys below the name of an object, but leaves them out of its listings. */
+    /* MinIO takes keys in a folder that has an object's name, but does not list that folder. */
     rs_s3_objects listed;
     RS_TRY(rs_s3_list_tree(&listed, c->s3, c->work, commit->arena, err));
     if (listed.count == 0)
         return rs_fail(err, RS_EUSAGE,
                        "the server does not list what is written in %s; an object may have the "
-                       "name of that folder or of one above it, so write somewhere else",
+                       "name of that folder, so move that away, or write somewhere else",
                        commit->partial);
     return RS_OK;
 }

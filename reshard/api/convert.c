@@ -267,6 +267,10 @@ rs_status rs_command_write(rs_command *command, const rs_metadata *source) {
         RS_TRY(rs_command_protect(command, *folder));
     RS_TRY(rs_check_replaceable(c.destination, source, command->disk, command->arena, err));
     RS_TRY(rs_conversion_plan(&c, command->arena, err));
+    if (rs_path_is_bucket(c.destination) && c.target.report.resume_with.size > 0)
+        RS_TRY(rs_note_action(
+            &c.target.report.notes, err,
+            "download the checkpoint and name that copy, unless the job can read s3://"));
     needs needed;
     RS_TRY(estimate_needs(&needed, &c, command));
     if (!options->is_dry_run) {

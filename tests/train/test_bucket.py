@@ -34,6 +34,8 @@ def test_a_run_saves_keeps_and_resumes_on_other_ranks(bucket, tmp_path):
     assert logs in run.said
     assert [record["loss"] for record in metrics_of(tmp_path / logs)] == wanted.column("loss")
     assert "a bucket cannot set it aside" in refusal(url, RUN, f"--resume {url}/checkpoint-3")
+    local = ["--model", config, RUN, "--data", bucket / "tokens.bin"]
+    assert "data must be a local file" in refusal(tmp_path / "other", *local)
     assert bucket.open_uploads() == []
 
 

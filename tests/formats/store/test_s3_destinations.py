@@ -187,7 +187,7 @@ def test_what_is_not_ours_is_never_touched(bucket):
         ("a.h5", ["--to", "hdf5", "--dry-run"], "write it to a disk, and upload that"),
     ]:
         assert words in reshard("convert", source, bucket / target, *flags, status=2).stderr
-    reshard("convert", source, bucket / "new", "--dry-run")
+    assert "* download the" in reshard("convert", source, bucket / "new", "--dry-run").stdout
     assert bucket.keys() == before
     assert bucket.open_uploads() == []
 

@@ -126,7 +126,10 @@ def test_an_object_that_changes_while_it_is_read_fails_the_command(bucket, tmp_p
         (proxy.error(503, "SlowDown"), "503 SlowDown, after 3 attempts"),
         ("cut", "after 3 attempts"),
         (proxy.Reply(206, b"x" * 9000, (("content-range", "bytes 99999-/*"),)), "after 3 attempts"),
-        (proxy.error(403, "AccessDenied", "<Message>No.</Message>"), "403 AccessDenied (No.)\n"),
+        (
+            proxy.error(403, "AccessDenied", "<Message>No.</Message>"),
+            "403 AccessDenied (No.); the credentials came from AWS_",
+        ),
     ],
 )
 def test_a_lasting_fault_is_named(bucket, monkeypatch, fault, words):
