@@ -270,8 +270,8 @@ static rs_status start_model(rs_train_context *t, rs_arena *scratch, rs_error *e
     RS_TRY(rs_broadcast_status(world, is_first ? prepare_folder(t, &start, scratch, err) : RS_OK,
                                err));
     if (t->done.steps >= t->options->stop_at)
-        t->needs_initial_save =
-            start.own_step < 0 && !rs_path_is_same(disk, start.source->path, folder.path);
+        t->needs_initial_save = start.source && start.own_step < 0 &&
+                                !rs_path_is_same(disk, start.source->path, folder.path);
     else
         t->needs_initial_save = start.highest_step >= 0 && start.own_step != t->done.steps;
     rs_broadcast_bytes(world, &t->needs_initial_save, sizeof t->needs_initial_save, 0);

@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #define TOKENS_IN_A_PASS 2048
-#define TOKENS_IN_AN_EVALUATION_PASS 512
+#define TOKENS_IN_AN_EVALUATION_PASS INT64_C(512)
 #define MAX_TOKENS_IN_A_PASS (INT64_C(1) << 24)
 
 #define ORIGIN(options, field) rs_origin_of(options, &(options)->field)

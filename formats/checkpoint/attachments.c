@@ -297,9 +297,10 @@ static rs_status look_at(const char **path, rs_path_kind *found, mode_t *mode, r
     }
     RS_TRY(rs_source_locate(path, found, source, name, err));
     bool follows = *found != RS_PATH_FOLDER || has_used_files(source, name);
-    if (rs_path_is_bucket(*path))
+    bool is_in_bucket = rs_path_is_bucket(*path);
+    if (is_in_bucket)
         RS_TRY(rs_path_status(&status, source->disk, *path, follows, err));
-    bool exists = rs_path_is_bucket(*path) || rs_call(io, stat, *path, follows, &status) == 0;
+    bool exists = is_in_bucket || rs_call(io, stat, *path, follows, &status) == 0;
     if (!exists && errno != ENOENT && errno != ELOOP)
         return rs_fail(err, RS_EIO, "cannot look at %s: %s", *path, strerror(errno));
     *mode = exists ? status.st_mode : 0;

@@ -194,8 +194,9 @@ AVX512 RS_INLINE __m512i load_row(const char *src, size_t pitch, size_t row, siz
  * with those of the next row, and then move as 32-bit lanes, half of the columns at a time. */
 AVX512 RS_INLINE void transpose_square(char *dst, size_t dst_pitch, const char *src,
                                        size_t src_pitch, size_t rows, size_t cols, size_t size) {
+    size_t halves = 4 / size;
 #pragma GCC unroll 2
-    for (size_t half = 0; half < 4 / size; half++) {
+    for (size_t half = 0; half < halves; half++) {
         __m512i lanes[RS_LANES];
 #pragma GCC unroll 16
         for (size_t i = 0; i < RS_LANES; i++) {

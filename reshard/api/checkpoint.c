@@ -227,7 +227,7 @@ rs_status rs_checkpoint_fill(const rs_checkpoint *checkpoint, const rs_local_sha
 rs_status rs_checkpoint_read(void *values, uint64_t bytes, rs_checkpoint *checkpoint,
                              const char *name, const char *slot, const uint64_t *start,
                              const uint64_t *count, rs_error *err) {
-    rs_tensor_info info;
+    rs_tensor_info info = {0};
     RS_TRY(rs_checkpoint_find(&info, checkpoint, name, slot, err));
     rs_local_shard box = {.struct_size = sizeof box,
                           .name = name,

@@ -27,8 +27,7 @@ rs_status rs_tiling_make(rs_tiling *out, const rs_pass *pass, uint64_t most_tile
                          rs_arena *arena, rs_error *err);
 /* The same in two steps, for passes over other regions of the same parameters. The first finds the
  * parameters that must share tiles. */
-rs_status rs_tiling_group(const size_t **groups, const rs_pass *pass, rs_arena *arena,
-                          rs_error *err);
+rs_status rs_tiling_group(const size_t **out, const rs_pass *pass, rs_arena *arena, rs_error *err);
 rs_status rs_tiling_cut(rs_tiling *out, const rs_pass *pass, const size_t *groups,
                         uint64_t most_tile_bytes, rs_arena *arena, rs_error *err);
 /* What a region is cut between, counted from its corner. */

@@ -105,12 +105,12 @@ static uint64_t head_band_rows(const rs_frame *f, uint64_t first) {
     uint64_t parts = f->state->grain ? 1 : head->partitions;
     uint64_t row_bytes = rs_divide_up(f->network->config.vocabulary, parts) * sizeof(float);
     uint64_t limit = rs_max(LOGIT_BYTES / row_bytes / 128, 1) * 128;
-    uint64_t length = f->network->sequence_length;
+    uint64_t length = rs_max(f->network->sequence_length, 1);
     uint64_t rows = f->network->max_sequences * length;
     uint64_t least = f->device->is_host ? 1 : LEAST_GPU_ROWS;
     limit = rs_max(limit, least);
     if (!f->state->grain)
-        return rs_divide_up(rows, rs_min(rs_divide_up(rows, limit), rs_max(rows / least, 1)));
+        return rs_divide_up(rows, rs_max(rs_min(rs_divide_up(rows, limit), rows / least), 1));
     if (length > limit)
         return rs_min(limit, length - first % length);
     return rs_min(rows, rs_max(limit / length * length, rs_round_up(least, length)));

@@ -26,12 +26,13 @@ rs_status rs_module_bind_weight(rs_tensor **out, rs_module *module, const rs_net
 rs_status rs_module_bind_linears(rs_linear *out, rs_module *module, const rs_network *network,
                                  const char *prefix, const char *const *names, size_t count,
                                  rs_error *err) {
-    for (size_t i = 0; i < 2 * count; i++) {
-        const char *name;
-        RS_TRY(
-            rs_arena_printf(&name, network->state->arena, err, "%s.%s", prefix, names[i % count]));
-        RS_TRY(i < count ? rs_module_bind_weight(&out[i].weight, module, network, name, err)
-                         : bind(&out[i - count].bias, module, network, name, "bias", err));
+    for (int is_bias = false; is_bias <= true; is_bias++) {
+        for (size_t i = 0; i < count; i++) {
+            const char *name;
+            RS_TRY(rs_arena_printf(&name, network->state->arena, err, "%s.%s", prefix, names[i]));
+            RS_TRY(is_bias ? bind(&out[i].bias, module, network, name, "bias", err)
+                           : rs_module_bind_weight(&out[i].weight, module, network, name, err));
+        }
     }
     return RS_OK;
 }

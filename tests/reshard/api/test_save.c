@@ -129,7 +129,7 @@ static void declare(scratch *s, world *w, const tensor *t, const char *slot, cut
         if (shard.is_flat) {
             shard.first = elements * rank / w->ranks;
             shard.length =
-                elements * (rank + 1) / w->ranks - shard.first + (how == OVERLAPPING ? 3 : 0);
+                elements * (rank + 1) / w->ranks - shard.first + (how == OVERLAPPING ? 3U : 0U);
         }
         fill(s, &shard, t);
         w->shards[rank].items =
