@@ -160,6 +160,23 @@ static rs_status check_one_save(const rs_tree_reader *r, const step_range *by_fi
                    older, all->least, newer, all->most);
 }
 
+/* For the one entry that holds the whole list of groups. */
+static rs_status add_listed_steps(step_range *all, rs_tree_reader *r, const rs_state_entry *entry,
+                                  rs_arena *header) {
+    rs_torch_archive archive;
+    RS_TRY(rs_state_open(&archive, &r->tree, entry, header, r->err));
+    for (size_t i = 0; i < rs_py_length(archive.root); i++) {
+        const rs_py *count = rs_py_get(rs_py_at(archive.root, i), "step");
+        double number;
+        int64_t step;
+        if (!count || (!rs_torch_is_tensor(count) && !rs_py_real(&number, count)))
+            continue;
+        RS_TRY(rs_torch_count(&step, &archive, count, entry->key, r->err));
+        add_step(all, step);
+    }
+    return RS_OK;
+}
+
 /* Apex's optimizers count in their groups. Others leave a count there as they loaded it. */
 static rs_status read_steps(rs_tree_reader *r, const char *section) {
     step_range all = {0};
@@ -169,6 +186,8 @@ static rs_status read_steps(rs_tree_reader *r, const char *section) {
     RS_EACH (entry, r->tree.entries) {
         const char *rest = rs_tree_within_optimizer(r, entry->key);
         int64_t step;
+        if (rest && rs_same(section, GROUPS) && rs_same(rest, "param_groups"))
+            RS_TRY_IN_SCRATCH(header, add_listed_steps(&all, r, entry, &header));
         if (!rest || !rs_starts_with(rest, section) || !rs_ends_with(rest, ".step"))
             continue;
         RS_TRY_IN_SCRATCH(header, read_count(&step, r, entry, &header));

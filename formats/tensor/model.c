@@ -83,7 +83,8 @@ rs_status rs_model_copy(rs_model *out, const rs_model *model, rs_arena *arena, r
 bool rs_slot_is_scalar(int slot, const rs_shape *stored, const rs_shape *whole) {
     if (slot < RS_STANDARD_SLOTS)
         return slot == RS_BETA1_POW || slot == RS_BETA2_POW;
-    return stored->ndim <= 1 && rs_shape_elements(stored) == 1 && rs_shape_elements(whole) != 1;
+    return stored->ndim <= 1 && rs_shape_elements(stored) == 1 &&
+           (rs_shape_elements(whole) != 1 || (stored->ndim == 0 && whole->ndim > 0));
 }
 
 static rs_slot beta_power(int slot, float beta, int64_t step) {

@@ -183,7 +183,7 @@ def test_groups_are_not_divided_under_a_scheduler(job):
 
 
 def test_an_optimizer_that_counts_in_its_groups_gets_the_count(job, tmp_path):
-    assert job("count_in_groups", 0, folder=tmp_path) == [[3] * 6]
+    assert job("count_in_groups", 0, folder=tmp_path) == [[3] * 12]
 
 
 def test_numbered_state_is_refused_if_the_job_has_another_order(job, tmp_path):
@@ -196,7 +196,7 @@ def test_drop_leaves_alone_what_does_not_fit(job, tmp_path):
 
 
 def test_a_job_loads_whatever_it_has_saved(job, tmp_path):
-    assert job("load_own_saves", 0, folder=tmp_path, config=DATA / "deepspeed/config.json") == [6]
+    assert job("load_own_saves", 0, folder=tmp_path, config=DATA / "deepspeed/config.json") == [7]
 
 
 def test_a_scheduler_can_resume_after_the_load(job, tmp_path):

@@ -497,13 +497,15 @@ def count_in_groups(folder):
         net = pair()
         _, optimizer = stepped(net, saver(net.parameters()), steps=3)
         reshard.torch.save(f"{folder}/{number}", net, optimizer, step=50).result()
-        path = f"{folder}/{number}"
-        for steps in (0, 1):
-            _, own = stepped(net, CountsInGroups(net.parameters()), steps)
-            reshard.torch.load(path, net, own)
-            counts.append(own.param_groups[0]["step"])
-        reshard.torch.load(path, net, own := torch.optim.AdamW(net.parameters()))
-        counts.append(own.state[net[0].bias]["step"].item())
+        state = {"model": net.state_dict(), "optimizer": optimizer.state_dict(), "step": 50}
+        torch.save(state, f"{folder}/{number}.pt")
+        for path in (f"{folder}/{number}", f"{folder}/{number}.pt"):
+            for steps in (0, 1):
+                _, own = stepped(net, CountsInGroups(net.parameters()), steps)
+                reshard.torch.load(path, net, own)
+                counts.append(own.param_groups[0]["step"])
+            reshard.torch.load(path, net, own := torch.optim.AdamW(net.parameters()))
+            counts.append(own.state[net[0].bias]["step"].item())
     return counts
 
 
@@ -560,11 +562,12 @@ def load_own_saves(folder, config):
         "module": lambda: nn.ModuleDict({"module": pair()}),
         "counter": lambda: nn.Sequential(Counter()),
         "step": Counter,
+        "one value": lambda: nn.Linear(3, 1),
     }
     for case, make in builders.items():
         saver, net = make(), make()
-        _, adam = stepped(saver, torch.optim.AdamW(saver.parameters()))
-        optimizer = torch.optim.AdamW(net.parameters())
+        _, adam = stepped(saver, torch.optim.NAdam(saver.parameters()))
+        optimizer = torch.optim.NAdam(net.parameters())
         reshard.torch.save(f"{folder}/saved", saver, adam, step=2, force=True)  # with no wait
         reshard.torch.load(f"{folder}/saved", net, optimizer)
         torch.testing.assert_close(net.state_dict(), saver.state_dict(), rtol=0, atol=0, msg=case)
