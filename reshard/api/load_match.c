@@ -129,8 +129,8 @@ static rs_status check_untied(shard_matcher *m, const rs_declared_shard *shard,
     if (rs_same(*owner, shard->name) || drops(m->match, TIES))
         return RS_OK;
     return rs_fail(m->err, RS_EUSAGE,
-                   "%s ties '%s' to '%s', but the model does not. To load the same values into "
-                   "both, give \"drop\" as \"" TIES "\"",
+                   "%s ties '%s' to '%s', but the model does not. Tie them again, or to load the "
+                   "same values into both, give \"drop\" as \"" TIES "\"",
                    m->match->namer.source->path, shard->name, *owner);
 }
 

@@ -196,7 +196,7 @@ def test_drop_leaves_alone_what_does_not_fit(job, tmp_path):
 
 
 def test_a_job_loads_whatever_it_has_saved(job, tmp_path):
-    assert job("load_own_saves", 0, folder=tmp_path, config=DATA / "deepspeed/config.json") == [7]
+    assert job("load_own_saves", 0, folder=tmp_path, config=DATA / "deepspeed/config.json") == [8]
 
 
 def test_a_scheduler_can_resume_after_the_load(job, tmp_path):

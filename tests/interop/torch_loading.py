@@ -559,6 +559,9 @@ def load_own_saves(folder, config):
         "pruned": lambda: changed(lambda m: m.model.layers.pop(1)),
         "new head": lambda: changed(lambda m: setattr(m, "lm_head", nn.Linear(18, 3))),
         "untied": lambda: changed(lambda m: setattr(m.config, "tie_word_embeddings", True)),
+        "frequencies": lambda: changed(
+            lambda m: m.model.rotary_emb.register_buffer("inv_freq", torch.rand(2))
+        ),
         "module": lambda: nn.ModuleDict({"module": pair()}),
         "counter": lambda: nn.Sequential(Counter()),
         "step": Counter,

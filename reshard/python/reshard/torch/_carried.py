@@ -9,6 +9,7 @@ import torch
 
 from reshard._errors import UnsupportedError
 from reshard._loading import Source
+from reshard.torch._state import boxes_of
 
 
 def carried_value(source: Source, key: str) -> Any:
@@ -22,6 +23,17 @@ def carried_value(source: Source, key: str) -> Any:
             f"{key!r} of {source.path} would run code as it is loaded. If you trust it, load that "
             "entry with PyTorch's own reader"
         ) from error
+
+
+def set_tensor(tensor: torch.Tensor, key: str, value: Any) -> None:
+    """Gives each of this rank's boxes its part of a whole tensor, or one number."""
+    for own, start in boxes_of(tensor, key):
+        if not isinstance(value, torch.Tensor):
+            own.fill_(value)
+            continue
+        own.copy_(
+            value[tuple(slice(at, at + size) for at, size in zip(start, own.shape, strict=True))]
+        )
 
 
 def extra_state(source: Source, name: str) -> Any:

@@ -1,5 +1,6 @@
 """Loading a model and its optimizers in place."""
 
+import contextlib
 import json
 import warnings
 from collections import defaultdict
@@ -12,7 +13,7 @@ from reshard._errors import UnsupportedError, UsageError
 from reshard._library import PathLike
 from reshard._loading import Run, Source, collector_paused, together
 from reshard._options import Option
-from reshard.torch._carried import extra_state
+from reshard.torch._carried import carried_value, extra_state, set_tensor
 from reshard.torch._optimizer import OptimizerPlan, check_order
 from reshard.torch._save import wait_for_save
 from reshard.torch._state import (
@@ -66,6 +67,17 @@ class _ModelState:
                     f"{name!r} of the model is no tensor, and cannot be loaded from {source.path}. "
                     'To leave such state as it is, give drop="extra-state"'
                 ) from None
+
+    def find_rebuilt(self, source: Source, found: Mapping[str, Any]) -> dict[str, Any]:
+        """A family passes over buffers that its models compute, such as rotary frequencies. A job
+        that has one in its state dict gets the saved values, since it may have changed them."""
+        values = {}
+        for name in self.tensors.keys() - found.keys():
+            key, own = source.tree.get("model", "") + name, self.tensors[name]
+            if source.tree.get("others", {}).get(key, {}).get("shape") == list(own.shape):
+                with contextlib.suppress(KeyError):
+                    values[name] = carried_value(source, key)
+        return values
 
     def left_out(self, source: Source, found: Mapping[str, Any]) -> set[str]:
         """The tensors that do not fit the checkpoint, and that `drop` names."""
@@ -133,6 +145,7 @@ def load(
         if optimizers:
             source.require_optimizer()
             check_order(source, optimizers, names, list(state.tensors))
+        rebuilt = state.find_rebuilt(source, found)
         left_out = state.left_out(source, found)
         found = {name: tensor for name, tensor in found.items() if name not in left_out}
         plans = [OptimizerPlan(one, source, names, found) for one in optimizers]
@@ -143,6 +156,8 @@ def load(
     source.fill(targets)
     with together(job):
         targets.end()
+        for name, value in rebuilt.items():
+            set_tensor(state.tensors[name], name, value)
         for stage, entries in state.made.items():
             stage.load_state_dict(entries, strict=False)
         for plan in plans:

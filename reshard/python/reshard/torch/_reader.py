@@ -20,10 +20,10 @@ from reshard._library import PathLike
 from reshard._loading import Run, Source, listed, together
 from reshard._options import Option
 from reshard._shards import Shard, alone, long_dtype_name
-from reshard.torch._carried import carried_value
+from reshard.torch._carried import carried_value, set_tensor
 from reshard.torch._optimizer import describe_difference, divide_group
 from reshard.torch._save import wait_for_save
-from reshard.torch._state import boxes_of, job_of, slot_name
+from reshard.torch._state import job_of, slot_name
 from reshard.torch._targets import TensorTargets
 
 _SETTINGS = "param_groups"
@@ -59,17 +59,6 @@ def _parse(path: tuple[Any, ...]) -> _Key:
     if section in ("state", _SETTINGS) and "." in rest:
         return _Key(path[:-1], section, *rest.rsplit(".", 1))
     return _Key(path[:-1], "", str(path[-1]), "")
-
-
-def _set(tensor: torch.Tensor, key: str, value: Any) -> None:
-    """Gives each of this rank's boxes its part of a whole tensor, or one number."""
-    for own, start in boxes_of(tensor, key):
-        if not isinstance(value, torch.Tensor):
-            own.fill_(value)
-            continue
-        own.copy_(
-            value[tuple(slice(at, at + size) for at, size in zip(start, own.shape, strict=True))]
-        )
 
 
 class _Request:
@@ -172,7 +161,7 @@ class _Request:
         self.targets.end()
         for key, value in self.values.items():
             if isinstance(self.entries[key], torch.Tensor):
-                _set(self.entries[key], key, value)
+                set_tensor(self.entries[key], key, value)
                 continue
             pickled = io.BytesIO()
             torch.save(value, pickled)
