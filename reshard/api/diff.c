@@ -28,8 +28,8 @@ typedef struct diff_state {
     rs_regions by_role[RS_MAX_SLOTS]; /* a pass each: one stored slot can serve in two roles */
     RS_ARRAY(slot_difference) findings;
     size_t compared;
-    const rs_region *regions;    /* of the current pass */
-    slot_difference *of_regions; /* (regions) */
+    rs_pass pass;                /* the current one */
+    slot_difference *of_regions; /* (its regions) */
     pthread_mutex_t lock;        /* guards of_regions */
 } diff_state;
 
@@ -170,7 +170,7 @@ static rs_status pair_all(diff_state *d) {
 
 static void record(diff_state *d, const rs_tile_part *part, const rs_matrix sides[2],
                    rs_difference found) {
-    slot_difference *known = &d->of_regions[part->region - d->regions];
+    slot_difference *known = &d->of_regions[part->region - d->pass.regions.items];
     uint64_t row = part->rect.row + found.row;
     uint64_t col = part->rect.col + found.col;
     pthread_mutex_lock(&d->lock);
@@ -187,15 +187,21 @@ static void record(diff_state *d, const rs_tile_part *part, const rs_matrix side
     pthread_mutex_unlock(&d->lock);
 }
 
+static const rs_metadata *turn_to_b(const rs_pass *pass, rs_tile *tile) {
+    RS_EACH (part, *tile) {
+        part->param = part->region->other_param;
+        part->slot = part->region->other_slot;
+    }
+    return pass->other;
+}
+
 /* Points the tile at the second buffer, loads B into it, and compares the two buffers. */
 static rs_status compare_tile(void *state, rs_tile *tile, rs_thread *thread, rs_error *err) {
     diff_state *d = state;
     ptrdiff_t shift = rs_second_tile_shift(tile, thread);
-    RS_EACH (part, *tile) {
-        part->param = part->region->other_param;
-        part->slot = part->region->other_slot;
+    turn_to_b(&d->pass, tile);
+    RS_EACH (part, *tile)
         part->values.data += shift;
-    }
     RS_TRY(rs_tile_load(d->b, tile, thread, err));
     RS_EACH (part, *tile) {
         rs_matrix sides[2] = {part->values, part->values};
@@ -209,19 +215,19 @@ static rs_status compare_tile(void *state, rs_tile *tile, rs_thread *thread, rs_
 
 static rs_status compare_role(diff_state *d, int role) {
     rs_command *command = d->command;
-    rs_pass pass = {.source = d->a,
-                    .other = d->b,
-                    .regions = d->by_role[role],
-                    .policy = rs_open_policy(&command->options->open),
-                    .needs_second_tile = true,
-                    .visit = compare_tile,
-                    .state = d};
-    d->regions = pass.regions.items;
-    RS_NEW(d->of_regions, pass.regions.count, command->arena, command->err);
-    RS_TRY(rs_pass_run(&pass, &command->options->resources, command->err));
+    d->pass = (rs_pass){.source = d->a,
+                        .other = d->b,
+                        .regions = d->by_role[role],
+                        .policy = rs_open_policy(&command->options->open),
+                        .needs_second_tile = true,
+                        .visit = compare_tile,
+                        .second_load = turn_to_b,
+                        .state = d};
+    RS_NEW(d->of_regions, d->pass.regions.count, command->arena, command->err);
+    RS_TRY(rs_pass_run(&d->pass, &command->options->resources, command->err));
     RS_TRY(rs_metadata_finish_checks(d->b, false, NULL, command->err));
-    RS_EACH (region, pass.regions) {
-        slot_difference found = d->of_regions[region - d->regions];
+    RS_EACH (region, d->pass.regions) {
+        slot_difference found = d->of_regions[region - d->pass.regions.items];
         found.order = region->param;
         found.name = d->a->model.params.items[region->param].name;
         found.shape = rs_slot_shape(&d->a->model.params.items[region->param], region->slot);

@@ -7,7 +7,6 @@
 #include "prefetch.h"
 
 #define THREADS_FOR_FILES 16
-#define THREADS_FOR_BUCKETS 48
 #define LEAST_MEMORY_FOR_IO_THREADS (8 * RS_MIB)
 #define MESSAGE_BYTES (4 * RS_MIB) /* to another process */
 #define MOST_USUAL_TILE_BYTES (4 * RS_MIB)
@@ -266,7 +265,8 @@ static rs_budget budget_for(const rs_parts *parts, const rs_resources *resources
     rs_budget budget = rs_budget_divide(&own, source);
     budget.tile_bytes /= 1 + rs_work_copies(source);
     budget.work_bytes = budget.tile_bytes * rs_work_copies(source);
-    int all = parts->is_for_bucket || parts->fetch_bytes ? THREADS_FOR_BUCKETS : THREADS_FOR_FILES;
+    int all =
+        parts->is_for_bucket || parts->fetch_bytes ? RS_THREADS_FOR_BUCKETS : THREADS_FOR_FILES;
     if (resources->threads == 0 && parts->batch_bytes >= LEAST_MEMORY_FOR_IO_THREADS)
         budget.io_threads = all - (int)rs_min(budget.threads, all);
     return budget;

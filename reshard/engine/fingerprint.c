@@ -148,6 +148,7 @@ static rs_status compute_fingerprint(uint64_t *fingerprint, rs_faults *findings,
                     .needs_second_tile = true,
                     .checks_everything = true,
                     .visit = scan_tile,
+                    .second_load = rs_second_load_of_weights,
                     .state = &scan};
     RS_NEW(scan.params, model->params.count, arena, err);
     for (size_t index = 0; index < model->params.count; index++) {

@@ -133,9 +133,8 @@ rs_status rs_thread_record_bytes(rs_thread *thread, rs_file *file, uint32_t numb
 
 static const char *find_prefetched(const rs_io_item *read, const rs_thread *thread) {
     rs_file_runs runs = runs_of(read);
-    return runs.count == 1
-               ? rs_prefetch_find(thread->prefetch, file_of(read), runs.offset, runs.run_bytes)
-               : NULL;
+    return rs_prefetch_find(thread->prefetch, file_of(read), runs.offset,
+                            (runs.count - 1) * runs.file_pitch + runs.run_bytes);
 }
 
 rs_status rs_read_item_is_cached(bool *out, const rs_io_item *read, const rs_thread *thread,
@@ -152,7 +151,9 @@ rs_status rs_read_item_fetch(const rs_io_item *read, rs_thread *thread, rs_error
     const char *prefetched = find_prefetched(read, thread);
     thread->bytes_read += runs.count * runs.run_bytes;
     if (prefetched) {
-        memcpy(read->buffer.data, prefetched, runs.run_bytes);
+        for (uint64_t i = 0; i < runs.count; i++)
+            memcpy(read->buffer.data + i * runs.memory_pitch, prefetched + i * runs.file_pitch,
+                   runs.run_bytes);
         return RS_OK;
     }
     if (runs.memory_pitch == runs.file_pitch && rs_file_is_remote(file_of(read)))

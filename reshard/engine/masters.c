@@ -19,20 +19,30 @@ static bool stores_both(const rs_param *param) {
     return rs_weight_follows_master(param) && param->slots[RS_WEIGHT].origin == RS_WEIGHT;
 }
 
-rs_status rs_tile_load_weights(ptrdiff_t *shift, const rs_metadata *metadata, rs_tile *tile,
-                               rs_thread *thread, rs_error *err) {
+static void keep_weights(rs_tile *tile, const rs_metadata *metadata) {
     size_t kept = 0;
-    *shift = rs_second_tile_shift(tile, thread);
     RS_EACH (part, *tile) {
         const rs_param *param = &metadata->model.params.items[part->param];
         if (part->slot != RS_MASTER || !stores_both(param))
             continue;
         part->slot = RS_WEIGHT;
         part->values.dtype = param->slots[RS_WEIGHT].dtype;
-        part->values.data += *shift;
         tile->items[kept++] = *part;
     }
     tile->count = kept;
+}
+
+const rs_metadata *rs_second_load_of_weights(const rs_pass *pass, rs_tile *tile) {
+    keep_weights(tile, pass->source);
+    return pass->source;
+}
+
+rs_status rs_tile_load_weights(ptrdiff_t *shift, const rs_metadata *metadata, rs_tile *tile,
+                               rs_thread *thread, rs_error *err) {
+    *shift = rs_second_tile_shift(tile, thread);
+    keep_weights(tile, metadata);
+    RS_EACH (part, *tile)
+        part->values.data += *shift;
     return rs_tile_load(metadata, tile, thread, err);
 }
 
@@ -172,6 +182,7 @@ static rs_status sample(const rs_metadata *source, const rs_resources *resources
                     .read_terms = &terms,
                     .needs_second_tile = true,
                     .visit = compare_tile,
+                    .second_load = rs_second_load_of_weights,
                     .state = &c};
     size_t *sampled;
     RS_NEW(sampled, source->files.count, scratch, err);

@@ -12,6 +12,8 @@ bool rs_weight_follows_master(const rs_param *param);
  * The masters of each part then lie `shift` bytes before its values. */
 rs_status rs_tile_load_weights(ptrdiff_t *shift, const rs_metadata *metadata, rs_tile *tile,
                                rs_thread *thread, rs_error *err);
+/* The `second_load` of a pass whose visitor calls that. */
+const rs_metadata *rs_second_load_of_weights(const rs_pass *pass, rs_tile *tile);
 
 /* Counts the weights that are neither of the two values beside their masters. Stochastic rounding
  * may choose either. */

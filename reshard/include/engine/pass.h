@@ -103,7 +103,7 @@ typedef struct rs_thread {
     uint64_t work_bytes; /* for all levels together */
     int depth;
     const struct rs_filling *filling;     /* the parts that tiles are copied to; NULL for files */
-    const struct rs_prefetch *prefetch;   /* what is already read for them, or NULL */
+    const struct rs_prefetch *prefetch;   /* what is already read for the tile, or NULL */
     bool is_repeating;                    /* the tile's regions are repeated */
     bool is_rereading;                    /* see rs_input */
     const rs_metadata *source;            /* the pass's */
@@ -152,6 +152,9 @@ typedef struct rs_pass {
      * copied to the files of `other`, and the regions must name slots that are their own origins.
      */
     rs_status (*visit)(void *state, rs_tile *tile, rs_thread *thread, rs_error *err);
+    /* For a visitor that loads more: changes a tile's parts to the slots that it will load, and
+     * returns their metadata. It serves only to read ahead from a bucket. May be NULL. */
+    const rs_metadata *(*second_load)(const struct rs_pass *pass, rs_tile *tile);
     void *state;
     uint64_t bytes_read; /* set by rs_pass_run */
 } rs_pass;

@@ -2,10 +2,11 @@
 
 import json
 import re
+import shutil
 
 import pytest
 
-from support.program import convert, report, reshard
+from support.program import convert, fingerprint, report, reshard
 
 MIB = 2**20
 
@@ -66,3 +67,45 @@ def test_reads_are_merged(bucket, state, tmp_path, layout, flags, most_requests,
     needed = report("convert", source, tmp_path / "plan", *flags.split(), "--dry-run")["bytes_read"]
     assert len(reads) <= most_requests
     assert needed <= sum(reads) <= most_bytes * needed
+
+
+@pytest.fixture(scope="module")
+def zero3(state):
+    """696 slices in 8 files. Those of the embedding are too long to be read ahead."""
+    flags = "--to", "deepspeed", "--strategy", "stage3", "--sharding", 8
+    return convert(state, state.parent / "zero3", *flags)
+
+
+def test_commands_that_load_tiles_merge_their_reads(bucket, state, zero3, tmp_path):
+    url = bucket.upload(zero3, "source")
+    reshard("inspect", url)
+    opening = len(bucket.proxy.requests)
+
+    def run(most_requests, *words):
+        """The limit leaves out the headers of the checkpoint in the bucket."""
+        before = len(bucket.proxy.requests)
+        result = report(*words)
+        assert len(bucket.proxy.requests) - before - opening <= most_requests, words
+        return result
+
+    assert run(150, "verify", url)["fingerprint"] == fingerprint(state)
+    assert run(400, "verify", url, "--memory", "32M")["fingerprint"] == fingerprint(state)
+    assert run(150, "diff", state, url)["equal"]
+    run(60, "average", state, url, tmp_path / "mean", "--to", "hf")
+    reshard("average", state, zero3, tmp_path / "local", "--to", "hf")
+    reshard("diff", tmp_path / "mean", tmp_path / "local")
+    # Its tiles wait for each other, over many rounds.
+    run(400, "convert", url, tmp_path / "a.h5", "--to", "hdf5", "--memory", "32M", "--threads", 3)
+    reshard("diff", tmp_path / "a.h5", state)
+
+
+def test_what_is_read_ahead_is_still_checked(bucket, state, zero3, tmp_path):
+    damaged = shutil.copytree(zero3, tmp_path / "damaged")
+    file = next(damaged.rglob("*rank_5_*optim_states.pt"))
+    content = bytearray(file.read_bytes())
+    content[-200_000] ^= 1  # in the last layer's second moment
+    file.write_bytes(content)
+    url = bucket.upload(damaged, "source")
+    (fault,) = report("verify", url, status=1)["faults"]
+    assert f"{file.name} is damaged" in fault
+    assert f"{file.name} is damaged" in reshard("diff", state, url, status=2).stderr
