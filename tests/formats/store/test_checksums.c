@@ -96,7 +96,7 @@ static void test_file_plans_at_the_extremes(void **state) {
     uint64_t offset;
     assert_ok(rs_file_plan_reserve(&offset, &file_plan, INT64_MAX, &s->err), &s->err);
     assert_refused(rs_file_plan_reserve(&offset, &file_plan, 1, &s->err), &s->err, RS_EUNSUPPORTED,
-                   "drafted would be too large");
+                   "planned would be too large");
     assert_refused(rs_file_plan_reserve(&offset, &file_plan, UINT64_MAX, &s->err), &s->err,
                    RS_EUNSUPPORTED, "too large");
 }
