@@ -17,6 +17,7 @@
 
 #define SHORTEST_FOLDED (6 * RS_FOLD_BYTES)
 #define POLYNOMIAL UINT32_C(0xEDB88320)
+#define CRC_PERIOD UINT32_MAX /* x to this power is 1, as the polynomial is primitive */
 #define X_TO_THE(power) (UINT32_C(0x80000000) >> (power))
 
 /* Both libraries invert the register on the way in and on the way out. */
@@ -133,8 +134,8 @@ static uint32_t copy_ends(const rs_rows *rows, size_t first) {
     return term;
 }
 
-/* ---- While transposing. One cache line of each source row is transposed into a buffer, where the
- * CRC is folded, and streamed from there. ---- */
+/* ---- While transposing. Unless the copier has a loop for it all, one cache line of each source
+ * row is transposed into a buffer, where the CRC is folded, and streamed from there. ---- */
 
 /* Fills `to` with its number of rows of a transposed source, from row `first` on. */
 static void gather(const rs_matrix *to, const rs_rows *rows, size_t first) {
@@ -166,12 +167,6 @@ static void gather_line(const rs_matrix *to, const rs_rows *rows, size_t first) 
         rs_matrix_copy(to, &turned);
 }
 
-static bool needs_no_buffer(const rs_crc_copier *copier, const rs_rows *rows) {
-    return copier->transpose && rows->src_dtype == rows->dst_dtype && rows->src_pitch == 4 &&
-           (rows->bytes == copier->stride || rows->bytes == copier->stride / 2) &&
-           ((uintptr_t)rows->dst | rows->dst_pitch) % RS_CACHE_LINE == 0;
-}
-
 /* For rows of at most one stride. Shorter ones share a stride, and leap by as many rows. Zeros
  * before a row, or whole rows of them before the first, do not change the term. */
 static uint32_t transpose_stride(const rs_crc_copier *copier, const rs_rows *rows) {
@@ -192,14 +187,6 @@ static uint32_t transpose_stride(const rs_crc_copier *copier, const rs_rows *row
     memset(buffer, 0, at_once * pitch);
     in_place.count = at_once / sharing;
     for (size_t row = 0; row < rows->count; row += to.rows, to.rows = at_once) {
-        if (to.rows == at_once && needs_no_buffer(copier, rows)) {
-            rs_rows rest = *rows;
-            rest.count -= row;
-            rest.dst += row * rows->dst_pitch;
-            rest.src += row * rows->src_pitch;
-            copier->transpose(folded, &rest, down);
-            break;
-        }
         to.data = buffer + (at_once - to.rows + 1) * pitch - rows->bytes;
         gather_line(&to, rows, row);
         rs_best_loops()->stream(rows->dst + row * rows->dst_pitch, rows->dst_pitch, to.data, pitch,
@@ -210,6 +197,23 @@ static uint32_t transpose_stride(const rs_crc_copier *copier, const rs_rows *row
     for (size_t at = 0; at < stride; at += pitch)
         term = feed_zeros(term, rows->message_pitch) ^ library_term(folded + at, pitch);
     return term;
+}
+
+static bool needs_no_buffer(const rs_crc_copier *copier, const rs_rows *rows) {
+    bool rounds = rows->src_dtype == RS_F32 && rows->dst_dtype == RS_BF16;
+    return copier->transpose && rows->src_pitch == 4 &&
+           (rounds || rows->src_dtype == rows->dst_dtype) && rows->dst_pitch % RS_CACHE_LINE == 0 &&
+           (uintptr_t)rows->dst % rs_dtype_size(rows->dst_dtype) == 0;
+}
+
+/* For rows whose cache lines make at most one stride. The zeros that fill the last line are taken
+ * back by feeding more, since any CRC_PERIOD of them leave a term as it was. */
+static uint32_t transpose_lines(const rs_crc_copier *copier, const rs_rows *rows) {
+    alignas(RS_CACHE_LINE) char folded[RS_CRC_WIDE_STRIDE] = {0};
+    size_t end = (uintptr_t)rows->dst % RS_CACHE_LINE + rows->bytes;
+    size_t zeros = -end % RS_CACHE_LINE;
+    copier->transpose(folded, rows, leap_of(rows->message_pitch));
+    return feed_zeros(library_term(folded, end + zeros), (CRC_PERIOD - zeros) % CRC_PERIOD);
 }
 
 static uint32_t transpose_then_sum(const rs_rows *rows) {
@@ -228,12 +232,16 @@ static uint32_t transpose_rows(const rs_crc_copier *copier, const rs_rows *rows)
     uint32_t term = 0;
     if (!copier->loop || rows->message_pitch < copier->stride)
         return transpose_then_sum(rows);
-    for (size_t done = 0; done < rows->bytes; done += copier->stride) {
+    bool is_unbuffered = needs_no_buffer(copier, rows);
+    for (size_t done = 0; done < rows->bytes;) {
         rs_rows part = *rows;
         part.dst += done;
         part.src += done / rs_dtype_size(rows->dst_dtype) * rows->src_step;
-        part.bytes = rs_min(copier->stride, rows->bytes - done);
-        term = feed_zeros(term, done > 0 ? part.bytes : 0) ^ transpose_stride(copier, &part);
+        size_t before = is_unbuffered ? (uintptr_t)part.dst % RS_CACHE_LINE : 0;
+        part.bytes = rs_min(copier->stride - before, rows->bytes - done);
+        term = feed_zeros(term, done > 0 ? part.bytes : 0) ^
+               (is_unbuffered ? transpose_lines : transpose_stride)(copier, &part);
+        done += part.bytes;
     }
     rs_end_streaming();
     return term;

@@ -7,7 +7,7 @@
 
 #define AVX __attribute__((target("avx,pclmul")))
 #define AVX2 __attribute__((target("avx2,vpclmulqdq")))
-#define AVX512 __attribute__((target("avx512f,vpclmulqdq")))
+#define AVX512 __attribute__((target("avx512f,avx512bw,vpclmulqdq")))
 
 /* AVX-512 marks the processors that start a narrow product in every cycle. On older ones, copying
  * and then folding without products is faster. */
@@ -20,7 +20,7 @@ static bool has_avx2_products(void) {
 }
 
 static bool has_avx512_products(void) {
-    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq");
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("vpclmulqdq");
 }
 
 static __m128i factors_of(rs_crc_leap leap) {
@@ -136,45 +136,91 @@ AVX512 static void copy_avx512(char *folded, const rs_rows *rows, rs_crc_leap al
         _mm512_storeu_si512(folded + i * sizeof *sums, sums[i]);
 }
 
-/* `lines` is a constant: the cache lines of a row. */
-AVX512 RS_INLINE void transpose_lines(__m512i *sums, const rs_rows *rows, __m512i factors,
-                                      size_t lines) {
-    size_t dst_pitch = rows->dst_pitch;
+/* What up to 16 rows have in one cache line each. */
+typedef struct line_span {
+    char *dst;       /* the first row's line */
+    const char *src; /* the first row's element `first` */
+    size_t rows;
+    size_t first; /* a line's elements [first, end) belong to the row */
+    size_t end;
+} line_span;
+
+/* The same element of each row's line, or zeros if it is not the row's. */
+AVX512 RS_INLINE __m512i load_across(line_span span, size_t element, size_t src_step) {
+    if (element < span.first || element >= span.end)
+        return _mm512_setzero_si512();
+    return _mm512_maskz_loadu_epi32((1U << span.rows) - 1,
+                                    span.src + (element - span.first) * src_step);
+}
+
+/* Fills the lines with elements of `size` bytes, and folds them into `sum`. Those of bf16 are
+ * rounded and paired first, so that they too move as 32-bit lanes. A partial line cannot be
+ * streamed, so the one that the next 16 rows need is prefetched. */
+AVX512 RS_INLINE __m512i transpose_span(line_span span, const rs_rows *rows, __m512i sum,
+                                        __m512i factors, size_t size) {
     size_t src_step = rows->src_step;
+    size_t dst_pitch = rows->dst_pitch;
+    __m512i lanes[RS_LANES];
+#pragma GCC unroll 16
+    for (size_t i = 0; i < RS_LANES; i++) {
+        lanes[i] = load_across(span, i * 4 / size, src_step);
+        if (size == 2)
+            lanes[i] = _mm512_mask_blend_epi16(
+                0xAAAAAAAA, _mm512_srli_epi32(rs_round_to_bf16(lanes[i]), 16),
+                rs_round_to_bf16(load_across(span, 2 * i + 1, src_step)));
+    }
+    rs_transpose_lanes(lanes);
+    size_t bytes = (span.end - span.first) * size;
+    __mmask64 mask = UINT64_MAX >> (RS_CACHE_LINE - bytes) << span.first * size;
+#pragma GCC unroll 16
+    for (size_t i = 0; i < RS_LANES; i++) {
+        if (i >= span.rows)
+            break;
+        char *line = span.dst + i * dst_pitch;
+        if (bytes == RS_CACHE_LINE) {
+            _mm512_stream_si512((__m512i *)line, lanes[i]);
+        } else {
+            rs_prefetch_line(line, RS_LANES * dst_pitch);
+            _mm512_mask_storeu_epi8(line, mask, lanes[i]);
+        }
+        sum = lanes[i] ^ _mm512_clmulepi64_epi128(sum, factors, 0x00) ^
+              _mm512_clmulepi64_epi128(sum, factors, 0x11);
+    }
+    return sum;
+}
+
+/* `size` is a constant. Whole spans, the usual ones, get a copy of the code without tests. */
+AVX512 RS_INLINE void transpose_sized(char *folded, const rs_rows *rows, __m512i factors,
+                                      size_t size) {
+    size_t before = (uintptr_t)rows->dst % RS_CACHE_LINE;
+    size_t end = before + rows->bytes;
     for (size_t row = 0; row < rows->count; row += RS_LANES) {
-        const char *src = rows->src + row * sizeof(float);
-#pragma GCC unroll 4
-        for (size_t line = 0; line < lines; line++) {
-            char *dst = rows->dst + row * dst_pitch + line * RS_CACHE_LINE;
-            __m512i lanes[RS_LANES];
-#pragma GCC unroll 16
-            for (size_t i = 0; i < RS_LANES; i++, src += src_step)
-                lanes[i] = _mm512_loadu_si512(src);
-            rs_transpose_lanes(lanes);
-#pragma GCC unroll 16
-            for (size_t i = 0; i < RS_LANES; i++, dst += dst_pitch) {
-                __m512i *sum = &sums[(i * lines + line) % 4];
-                _mm512_stream_si512((__m512i *)dst, lanes[i]);
-                *sum = lanes[i] ^ _mm512_clmulepi64_epi128(*sum, factors, 0x00) ^
-                       _mm512_clmulepi64_epi128(*sum, factors, 0x11);
-            }
+        for (size_t at = 0; at < end; at += RS_CACHE_LINE) {
+            size_t first = rs_max(at, before);
+            line_span span = {.dst = rows->dst + row * rows->dst_pitch + at - before,
+                              .src = rows->src + row * sizeof(float) +
+                                     (first - before) / size * rows->src_step,
+                              .rows = rs_min(rows->count - row, RS_LANES),
+                              .first = (first - at) / size,
+                              .end = rs_min(end - at, RS_CACHE_LINE) / size};
+            line_span whole = {
+                .dst = span.dst, .src = span.src, .rows = RS_LANES, .end = RS_CACHE_LINE / size};
+            __m512i sum = _mm512_loadu_si512(folded + at);
+            if (span.rows == whole.rows && span.end - span.first == whole.end)
+                sum = transpose_span(whole, rows, sum, factors, size);
+            else
+                sum = transpose_span(span, rows, sum, factors, size);
+            _mm512_storeu_si512(folded + at, sum);
         }
     }
 }
 
 AVX512 static void transpose_avx512(char *folded, const rs_rows *rows, rs_crc_leap down) {
-    __m512i sums[RS_CRC_WIDE_STRIDE / sizeof(__m512i)];
     __m512i factors = _mm512_broadcast_i32x4(factors_of(down));
-#pragma GCC unroll 4
-    for (size_t i = 0; i < sizeof sums / sizeof *sums; i++)
-        sums[i] = _mm512_loadu_si512(folded + i * sizeof *sums);
-    if (rows->bytes == RS_CRC_WIDE_STRIDE)
-        transpose_lines(sums, rows, factors, 4);
+    if (rows->dst_dtype == rows->src_dtype)
+        transpose_sized(folded, rows, factors, 4);
     else
-        transpose_lines(sums, rows, factors, 2);
-#pragma GCC unroll 4
-    for (size_t i = 0; i < sizeof sums / sizeof *sums; i++)
-        _mm512_storeu_si512(folded + i * sizeof *sums, sums[i]);
+        transpose_sized(folded, rows, factors, 2);
 }
 
 #endif

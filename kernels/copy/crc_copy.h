@@ -19,9 +19,9 @@ typedef struct rs_crc_leap {
 typedef void rs_crc_copy_loop(char *folded, const rs_rows *rows, rs_crc_leap along,
                               rs_crc_leap down);
 
-/* The same from a transposed source of 4-byte elements, without a cast. It streams a multiple of 16
- * rows, which start on cache lines and are a stride or half of one. `down` leaps the rows that
- * share a stride. */
+/* The same from a transposed source of 4-byte elements, which are copied, or rounded from fp32 to
+ * bf16. All rows start at the same element of a cache line, and their lines make at most a stride.
+ * `folded` stands for those whole lines, with zeros around the row, and `down` leaps one row. */
 typedef void rs_crc_transpose_loop(char *folded, const rs_rows *rows, rs_crc_leap down);
 
 typedef struct rs_crc_copier {

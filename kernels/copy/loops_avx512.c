@@ -36,16 +36,6 @@ AVX512 static void widen_bf16(char *dst, const char *src, size_t count) {
         rs_avx2_loops.widen_bf16(dst, src, count);
 }
 
-/* The result is in the high half of each lane. AVX-512 has an instruction for this, but it flushes
- * subnormals to zero. */
-AVX512 RS_INLINE __m512i round_to_bf16(__m512i bits) {
-    __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
-    __m512i bias = _mm512_add_epi32(odd, _mm512_set1_epi32(0x7FFF));
-    __mmask16 is_number =
-        _mm512_cmp_ps_mask(_mm512_castsi512_ps(bits), _mm512_castsi512_ps(bits), _CMP_ORD_Q);
-    return _mm512_mask_add_epi32(_mm512_set1_epi32(0x7FC00000), is_number, bits, bias);
-}
-
 AVX512 static void narrow_bf16(char *dst, const char *src, size_t count) {
     static const uint16_t high_halves[32] = {1,  3,  5,  7,  9,  11, 13, 15, 17, 19, 21,
                                              23, 25, 27, 29, 31, 33, 35, 37, 39, 41, 43,
@@ -55,9 +45,9 @@ AVX512 static void narrow_bf16(char *dst, const char *src, size_t count) {
         rs_prefetch(src, RS_LOOK_AHEAD_BYTES);
         rs_prefetch(src, RS_LOOK_AHEAD_BYTES + RS_CACHE_LINE);
         rs_prefetch(dst, RS_LOOK_AHEAD_BYTES / 2);
-        _mm512_storeu_si512(dst,
-                            _mm512_permutex2var_epi16(round_to_bf16(_mm512_loadu_si512(src)), order,
-                                                      round_to_bf16(_mm512_loadu_si512(src + 64))));
+        _mm512_storeu_si512(
+            dst, _mm512_permutex2var_epi16(rs_round_to_bf16(_mm512_loadu_si512(src)), order,
+                                           rs_round_to_bf16(_mm512_loadu_si512(src + 64))));
     }
     if (count > 0)
         rs_avx2_loops.narrow_bf16(dst, src, count);

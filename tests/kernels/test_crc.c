@@ -112,16 +112,19 @@ static void test_every_copier_copies_rows_and_gives_their_term(void **state) {
     }
 }
 
-/* The source is (cols, count), with a spare element after each of its rows. */
+/* The source is (cols, count), with a spare element after each of its rows. The copy starts
+ * `before` bytes into a cache line. */
 static void check_transposing(scratch *s, const rs_crc_copier *copier, const rs_dtype types[2],
-                              size_t count, size_t cols, size_t gap) {
+                              const size_t shape[2], size_t gap, size_t before) {
+    size_t count = shape[0];
+    size_t cols = shape[1];
     size_t from = rs_dtype_size(types[0]);
     size_t to = rs_dtype_size(types[1]);
     size_t pitch = (cols + gap) * to;
     size_t size = count * pitch;
     char *message = scratch_alloc(s, size);
     char *room = scratch_alloc(s, size + 128);
-    char *copy = room + -(uintptr_t)room % 64 + gap % 64;
+    char *copy = room + -(uintptr_t)room % 64 + before;
     char *src = (char *)scratch_noise(s, cols * (count + 1) * from, count + cols);
     for (size_t i = 0; i < count * cols; i++) {
         rs_matrix element =
@@ -149,15 +152,17 @@ static void test_every_copier_transposes_and_casts_rows(void **state) {
                                         {RS_F16, RS_F32}, {RS_U8, RS_U8},    {RS_F64, RS_F64}};
     static const size_t shapes[][2] = {{1, 1},   {3, 17},  {16, 32}, {50, 32},
                                        {35, 64}, {70, 15}, {33, 150}};
-    static const size_t gaps[] = {0, 256, 301};
+    /* The elements from one row to the next, or 0 for no gap, and the bytes before the first. */
+    static const size_t places[][2] = {{0, 0},    {0, 8},    {320, 0},  {320, 2},  {320, 4},
+                                       {320, 24}, {320, 45}, {320, 60}, {320, 62}, {301, 45}};
     for (const rs_crc_copier *copier = rs_crc_copiers;; copier++) {
         if (copier->is_usable && !copier->is_usable())
             continue;
         for (size_t i = 0; i < RS_COUNT(types); i++)
             for (size_t j = 0; j < RS_COUNT(shapes); j++)
-                for (size_t k = 0; k < RS_COUNT(gaps); k++)
-                    check_transposing(*state, copier, types[i], shapes[j][0], shapes[j][1],
-                                      gaps[k]);
+                for (size_t k = 0; k < RS_COUNT(places); k++)
+                    check_transposing(*state, copier, types[i], shapes[j],
+                                      places[k][0] ? places[k][0] - shapes[j][1] : 0, places[k][1]);
         if (!copier->loop)
             return;
     }
