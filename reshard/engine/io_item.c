@@ -160,8 +160,9 @@ rs_status rs_read_item_fetch(const rs_io_item *read, rs_thread *thread, rs_error
         return rs_file_read_bulk(read->buffer.data, file_of(read), runs.offset,
                                  rs_file_runs_span(runs), err);
     for (uint64_t i = 0; i < runs.count; i++)
-        RS_TRY(rs_file_read_bulk(read->buffer.data + i * runs.memory_pitch, file_of(read),
-                                 runs.offset + i * runs.file_pitch, runs.run_bytes, err));
+        RS_TRY((read->is_cached ? rs_file_read : rs_file_read_bulk)(
+            read->buffer.data + i * runs.memory_pitch, file_of(read),
+            runs.offset + i * runs.file_pitch, runs.run_bytes, err));
     return RS_OK;
 }
 

@@ -18,6 +18,8 @@ typedef struct rs_rect_copy {
     rs_io_item *write;
     rs_rect stored;
     rs_matrix values;
+    rs_rect from; /* of the read item */
+    bool transposes;
 } rs_rect_copy;
 
 /* Replaces the thread's `copies` by those that take a read item to the tile's write items. */
@@ -39,8 +41,15 @@ static rs_status list_copies(rs_thread *thread, const rs_io_item *read, rs_error
                 if (to->part != from->part || !rs_overlap_find(&whole, to->stored_box, &part) ||
                     !rs_overlap_clip(&clipped, &whole, write->stored))
                     continue;
-                rs_rect_copy copy = {
-                    .write = write, .stored = clipped.stored, .values = clipped.values};
+                const rs_stored_box *source = from->stored_box;
+                const rs_stored_box *target = to->stored_box;
+                rs_rect logical = rs_box_logical(target->shard, target->box, clipped.stored);
+                rs_rect_copy copy = {.write = write,
+                                     .stored = clipped.stored,
+                                     .values = clipped.values,
+                                     .from = rs_box_stored(source->shard, source->box, logical),
+                                     .transposes = source->shard->is_transposed !=
+                                                   target->shard->is_transposed};
                 RS_PUSH(thread->copies, copy, &thread->arena, err);
             }
         }
@@ -48,87 +57,192 @@ static rs_status list_copies(rs_thread *thread, const rs_io_item *read, rs_error
     return RS_OK;
 }
 
-/* How a read item is read. A read from a disk must be long and aligned. One from the page cache is
- * only a copy, so it may be short, and go to any address. */
-typedef struct read_method {
-    bool is_cached;        /* it is read slice by slice, and not at once */
-    uint64_t band_rows;    /* if it is transposed, slices have a multiple of these; else 0 */
-    uint64_t lacking_rows; /* from the first slice, so that the others fill whole cache lines */
-    rs_io_item *in_place;  /* the write item that it can be read straight into, or NULL */
-    ptrdiff_t shift;       /* from its own buffer to its place in that item's */
-} read_method;
+static rs_matrix place_of(const rs_rect_copy *copy) {
+    return rs_part_of(&copy->write->buffer, copy->write->stored, copy->stored);
+}
 
-/* A read item is read in place if it is cached, and its copies amount to one memcpy. */
-static rs_status choose_method(read_method *out, const rs_io_item *read, rs_thread *thread,
-                               rs_error *err) {
-    *out = (read_method){0};
-    RS_TRY(list_copies(thread, read, err));
-    RS_TRY(rs_read_item_is_cached(&out->is_cached, read, thread, err));
+/* ---- Plain copies. A read from a disk must be long and aligned. One from the page cache is only
+ * a copy, so it is made slice by slice. ---- */
+
+/* The write item that a read item's `copies` fill as one memcpy would, or NULL. `shift` leads from
+ * the read item's buffer to its place there. */
+static rs_io_item *find_single_target(ptrdiff_t *shift, const rs_io_item *read,
+                                      const rs_thread *thread) {
     if (thread->copies.count == 0)
-        return RS_OK;
-    rs_io_item *write = thread->copies.items[0].write;
-    bool is_memcpy = rs_io_item_is_contiguous(read) && rs_io_item_is_contiguous(write);
+        return NULL;
+    const rs_rect_copy *first = thread->copies.items;
+    bool is_memcpy = rs_io_item_is_contiguous(read) && rs_io_item_is_contiguous(first->write);
     uint64_t elements = 0;
-    uint64_t widest = 0;
+    *shift = place_of(first).data - first->values.data;
     RS_EACH (copy, thread->copies) {
-        rs_matrix place = rs_part_of(&copy->write->buffer, copy->write->stored, copy->stored);
-        ptrdiff_t shift = place.data - copy->values.data;
-        if (copy == thread->copies.items)
-            out->shift = shift;
-        if (copy->values.col_stride != 1 && rs_dtype_size(place.dtype) > widest) {
-            widest = rs_dtype_size(place.dtype);
-            out->band_rows = RS_TRANSPOSED_BYTES / rs_dtype_size(read->buffer.dtype);
-            out->lacking_rows = (uintptr_t)place.data % RS_TRANSPOSED_ALIGNMENT / widest;
-        }
-        is_memcpy &= copy->write == write && shift == out->shift &&
+        rs_matrix place = place_of(copy);
+        is_memcpy &= copy->write == first->write && place.data - copy->values.data == *shift &&
                      copy->values.dtype == place.dtype && copy->values.col_stride == 1 &&
                      (place.rows == 1 || copy->values.row_stride == place.row_stride);
         elements += rs_rect_area(copy->stored);
     }
-    if (!out->is_cached || !is_memcpy || elements != rs_rect_area(read->stored))
-        return RS_OK;
-    out->in_place = write;
-    /* The source's CRC is the target's too, if nothing else fills the write item. */
-    write->sums_on_fill |= !thread->filling && elements == rs_rect_area(write->stored);
-    return RS_OK;
+    return is_memcpy && elements == rs_rect_area(read->stored) ? first->write : NULL;
 }
 
-/* Reads an item, checks it, and fills what it covers of the tile's write items. */
-static rs_status copy_read_item(const rs_io_item *read, rs_thread *thread, rs_error *err) {
-    read_method method;
-    RS_TRY(choose_method(&method, read, thread, err));
-    if (!method.is_cached)
-        RS_TRY(rs_read_item_fetch(read, thread, err));
+/* A cached item that amounts to one memcpy is read straight into its write item. */
+static rs_status copy_in_slices(const rs_io_item *read, rs_thread *thread, rs_error *err) {
     rs_rect all = read->stored;
+    ptrdiff_t shift = 0;
+    rs_io_item *in_place = read->is_cached ? find_single_target(&shift, read, thread) : NULL;
+    /* The source's CRC is the target's too, if nothing else fills the write item. */
+    if (in_place && !thread->filling && rs_rect_area(all) == rs_rect_area(in_place->stored))
+        in_place->sums_on_fill = true;
     uint64_t slice_elements = SLICE_BYTES / rs_dtype_size(read->buffer.dtype);
-    rs_rect rect = {.cols = method.band_rows ? all.cols : rs_min(all.cols, slice_elements)};
-    uint64_t rows = slice_elements / rect.cols;
-    if (method.band_rows && method.band_rows > rows * MOST_SLICES_IN_BAND)
-        rows = method.band_rows / 2;
-    else if (method.band_rows)
-        rows = rs_max(rows / method.band_rows, 1) * method.band_rows;
+    rs_rect rect = {.cols = rs_min(all.cols, slice_elements)};
+    rect.rows = slice_elements / rect.cols;
     for (rect.row = all.row; rect.row < all.row + all.rows; rect.row += rect.rows) {
-        rect.rows = rect.row == all.row ? rows - method.lacking_rows : rows;
         for (rect.col = all.col; rect.col < all.col + all.cols; rect.col += rect.cols) {
             rs_io_item slice = rs_io_item_slice(read, rs_rect_overlap(all, rect));
-            if (method.in_place) {
-                char *place = slice.buffer.data + method.shift;
-                RS_TRY(rs_write_item_fill_from_file(method.in_place, place, &slice, thread, err));
+            if (in_place) {
+                char *place = slice.buffer.data + shift;
+                RS_TRY(rs_write_item_fill_from_file(in_place, place, &slice, thread, err));
                 continue;
             }
-            if (method.is_cached) {
+            if (read->is_cached) {
                 rs_io_item_place(&slice, thread->staging);
                 RS_TRY(rs_read_item_fetch(&slice, thread, err));
             }
-            /* A plain copy goes before the check, so that the cache misses of both buffers overlap.
-             * A transposition goes after it, and so finds the slice in the cache. */
-            if (method.band_rows)
-                RS_TRY(rs_read_item_check(&slice, thread, err));
+            /* The copy goes before the check, so that the cache misses of both buffers overlap. */
             RS_TRY(list_copies(thread, &slice, err));
             RS_EACH (copy, thread->copies)
                 RS_TRY(rs_write_item_fill(copy->write, copy->stored, &copy->values, thread, err));
-            if (!method.band_rows)
-                RS_TRY(rs_read_item_check(&slice, thread, err));
+            RS_TRY(rs_read_item_check(&slice, thread, err));
+        }
+    }
+    return RS_OK;
+}
+
+/* ---- Transposing. A band of a read item's rows fills a few columns of the write items. Only
+ * whole cache lines can be stored without reading them first, so each copy stops at the end of a
+ * line, and leaves its other rows for the next band. ---- */
+
+static uint64_t band_rows(const rs_io_item *read) {
+    uint64_t size = rs_dtype_size(read->buffer.dtype);
+    uint64_t in_slice = SLICE_BYTES / size / read->stored.cols;
+    uint64_t best = RS_TRANSPOSED_BYTES / size;
+    return best > in_slice * MOST_SLICES_IN_BAND ? best / 2 : rs_max(in_slice / best, 1) * best;
+}
+
+/* By how many elements a copy's column lies past the start of a cache line. */
+static uint64_t past_line(const rs_rect_copy *copy, uint64_t col) {
+    rs_matrix place = place_of(copy);
+    return (uintptr_t)rs_matrix_at(&place, 0, col) % RS_TRANSPOSED_ALIGNMENT /
+           rs_dtype_size(place.dtype);
+}
+
+/* The transposing copy to the widest type, or NULL. */
+static const rs_rect_copy *widest_transposing(const rs_thread *thread) {
+    const rs_rect_copy *widest = NULL;
+    RS_EACH (copy, thread->copies)
+        if (copy->values.col_stride != 1 &&
+            (!widest ||
+             rs_dtype_size(copy->write->buffer.dtype) > rs_dtype_size(widest->write->buffer.dtype)))
+            widest = copy;
+    return widest;
+}
+
+/* Makes the part of a copy whose rows are in `held`, and takes that part off the copy. */
+static rs_status advance_copy(rs_rect_copy *copy, const rs_io_item *held, rs_thread *thread,
+                              rs_error *err) {
+    rs_rect from = rs_rect_overlap(copy->from, held->stored);
+    if (copy->transposes && from.rows < copy->from.rows)
+        from.rows -= rs_min(from.rows, past_line(copy, from.rows));
+    if (rs_rect_area(from) == 0)
+        return RS_OK;
+    rs_matrix values = rs_part_of(&held->buffer, held->stored, from);
+    rs_rect stored = copy->stored;
+    if (copy->transposes) {
+        values = rs_matrix_transposed(values);
+        stored.cols = from.rows;
+        copy->stored.col += from.rows;
+        copy->stored.cols -= from.rows;
+    } else {
+        stored.rows = from.rows;
+        copy->stored.row += from.rows;
+        copy->stored.rows -= from.rows;
+    }
+    copy->from.row += from.rows;
+    copy->from.rows -= from.rows;
+    return rs_write_item_fill(copy->write, stored, &values, thread, err);
+}
+
+/* The first band is shorter, so that the widest copy leaves no rows. A cached item is read band by
+ * band, behind the rows that were left, which move to the start of the staging buffer. */
+static rs_status copy_in_bands(const rs_io_item *read, rs_thread *thread, rs_error *err) {
+    uint64_t pitch = read->buffer.row_stride * rs_dtype_size(read->buffer.dtype);
+    uint64_t rows = band_rows(read);
+    uint64_t end = read->stored.row + read->stored.rows;
+    rs_rect band = read->stored;
+    rs_rect needed = read->stored; /* the band, and the rows before it that were left */
+    band.rows = rs_min(rows - past_line(widest_transposing(thread), 0) % rows, band.rows);
+    for (; band.rows > 0; band.row += band.rows, band.rows = rs_min(rows, end - band.row)) {
+        needed.rows = band.row + band.rows - needed.row;
+        rs_io_item held = rs_io_item_slice(read, needed);
+        if (read->is_cached)
+            held.buffer.data = thread->staging;
+        rs_io_item slice = rs_io_item_slice(&held, band);
+        if (read->is_cached)
+            RS_TRY(rs_read_item_fetch(&slice, thread, err));
+        /* The check goes first, so that the copies find the band in the cache. */
+        RS_TRY(rs_read_item_check(&slice, thread, err));
+        uint64_t done = needed.rows;
+        RS_EACH (copy, thread->copies) {
+            RS_TRY(advance_copy(copy, &held, thread, err));
+            if (copy->from.rows > 0)
+                done = rs_min(done, copy->from.row - needed.row);
+        }
+        if (read->is_cached)
+            memmove(thread->staging, thread->staging + done * pitch, (needed.rows - done) * pitch);
+        needed.row += done;
+    }
+    return RS_OK;
+}
+
+/* A cached item needs room only for a band and the rows left before it, so it takes in the cached
+ * items below it, from number `*next` on. That spares the partial cache lines between them. */
+static rs_status join_cached(rs_io_item *read, size_t *next, rs_thread *thread, rs_error *err) {
+    uint64_t pitch = read->buffer.row_stride * rs_dtype_size(read->buffer.dtype);
+    if (!read->is_cached || rs_file_is_remote(read->metadata->files.items[read->extent.file]) ||
+        (band_rows(read) + RS_TRANSPOSED_ALIGNMENT) * pitch > thread->staging_bytes)
+        return RS_OK;
+    for (; *next < thread->reads.items.count; ++*next) {
+        const rs_io_item *below = &thread->reads.items.items[*next];
+        bool joins = below->overlaps.items == read->overlaps.items &&
+                     below->extent.file == read->extent.file &&
+                     below->extent.offset == read->extent.offset &&
+                     below->stored.row == read->stored.row + read->stored.rows &&
+                     below->stored.col == read->stored.col &&
+                     below->stored.cols == read->stored.cols;
+        if (joins)
+            RS_TRY(rs_read_item_is_cached(&joins, below, thread, err));
+        if (!joins)
+            break;
+        read->stored.rows += below->stored.rows;
+        read->buffer.rows = read->stored.rows;
+    }
+    return list_copies(thread, read, err);
+}
+
+/* ---- A tile. ---- */
+
+/* Reads the tile's read items, checks them, and fills its write items. */
+static rs_status copy_read_items(rs_thread *thread, rs_error *err) {
+    for (size_t next = 0; next < thread->reads.items.count;) {
+        rs_io_item read = thread->reads.items.items[next++];
+        RS_TRY(rs_read_item_is_cached(&read.is_cached, &read, thread, err));
+        if (!read.is_cached)
+            RS_TRY(rs_read_item_fetch(&read, thread, err));
+        RS_TRY(list_copies(thread, &read, err));
+        if (widest_transposing(thread)) {
+            RS_TRY(join_cached(&read, &next, thread, err));
+            RS_TRY(copy_in_bands(&read, thread, err));
+        } else {
+            RS_TRY(copy_in_slices(&read, thread, err));
         }
     }
     return RS_OK;
@@ -199,8 +313,7 @@ rs_status rs_tile_copy(const rs_metadata *target, const rs_metadata *source, rs_
         page += rs_io_item_room(write);
         write->sums_on_fill |= rs_can_sum_on_transposing(&write->overlaps.items[0].values);
     }
-    RS_EACH (read, thread->reads.items)
-        RS_TRY(copy_read_item(read, thread, err));
+    RS_TRY(copy_read_items(thread, err));
     RS_EACH (write, thread->writes.items)
         RS_TRY(rs_write_item_write(write, thread, err));
     return RS_OK;

@@ -93,6 +93,15 @@ static void test_transposing(void **state) {
                 LAYOUT("safetensors", .tp = 0));
 }
 
+/* A small staging buffer cuts a tensor into several read items, which are joined where cached. */
+static void test_transposing_several_read_items(void **state) {
+    rs_options to = LAYOUT("safetensors", .tp = 0);
+    to.resources.threads = 1;
+    to.resources.memory = 3 * RS_MIB;
+    check_route(*state, even_rows, LAYOUT("paddle", .tp = 1, .sharding = 2), to);
+    check_route(*state, odd_rows, LAYOUT("paddle", .tp = 1, .sharding = 2), to);
+}
+
 static void test_damage_is_caught_on_each_way(void **state) {
     scratch *s = *state;
     memory_disk *disk = disk_with_source(s, even_rows, LAYOUT("native", .tp = 1));
@@ -159,6 +168,7 @@ int main(void) {
         scratch_test(test_other_flat_ranges),
         scratch_test(test_splitting_and_merging),
         scratch_test(test_transposing),
+        scratch_test(test_transposing_several_read_items),
         scratch_test(test_damage_is_caught_on_each_way),
         scratch_test(test_the_journal_has_one_term_for_each_block_of_a_tile),
         scratch_test(test_only_cached_bytes_are_read_in_place),
