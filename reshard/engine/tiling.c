@@ -237,6 +237,21 @@ static bool derivation_transposes(const rs_metadata *metadata, size_t param, int
     return false;
 }
 
+/* The number of tensor-parallel ranks that share the source's rows, or 1. Their parts lie in
+ * different files and become whole rows of a transposed target, so cuts between them are free. */
+static uint64_t ranks_along(const rs_tile_grid *grid, const rs_pass *pass, grid_size size) {
+    const rs_region *region = grid->regions[0];
+    int origin = pass->source->model.params.items[region->param].slots[region->slot].origin;
+    rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(pass->source, region->param, origin);
+    uint64_t ranks = rs_max(pass->source->layout.topology.tp, 1);
+    if (stored_boxes.count == 0 || size.along % ranks != 0)
+        return 1;
+    rs_rect box = stored_boxes.items[0].box->rect;
+    bool is_split = grid->is_column_major ? box.rows * ranks <= region->rect.rows
+                                          : box.cols * ranks <= region->rect.cols;
+    return is_split ? ranks : 1;
+}
+
 /* Raises the number of tiles until the largest fits the budget, or is one grain. Rows are kept
  * whole where possible, unless the two sides are transposed. */
 static void cut_grid(rs_tile_grid *grid, const rs_pass *pass, uint64_t most_bytes) {
@@ -251,7 +266,13 @@ static void cut_grid(rs_tile_grid *grid, const rs_pass *pass, uint64_t most_byte
     grid_size size = measure(grid, pass);
     *along = 1;
     *across = 1;
-    for (uint64_t tiles = rs_divide_up(tile_bytes(grid, pass), budget);; tiles += tiles / 16 + 1) {
+    uint64_t whole_bytes = tile_bytes(grid, pass);
+    if (transposes && !pass->ordered_tile_bytes && whole_bytes > copying_tile_bytes(pass)) {
+        *along = ranks_along(grid, pass, size); /* smaller tiles touch less memory */
+        if (tile_bytes(grid, pass) <= budget)
+            return;
+    }
+    for (uint64_t tiles = rs_divide_up(whole_bytes, budget);; tiles += tiles / 16 + 1) {
         *along = transposes ? cuts_for_transposing(size, tiles) : 1;
         *along = rs_min(rs_max(*along, rs_divide_up(tiles, size.across)), size.along);
         *across = rs_min(rs_divide_up(tiles, *along), size.across);

@@ -180,6 +180,22 @@ static void test_only_a_transposition_takes_a_large_budget(void **state) {
     assert_int_equal(turning.tile_count, 1);
 }
 
+/* The source has the box of the first of two ranks: half of each row, or half of the rows. */
+static void test_a_transposition_is_cut_between_ranks_that_share_rows(void **state) {
+    const rs_rect large = {.rows = 4096, .cols = 4096};
+    const rs_rect halves[] = {{.rows = 4096, .cols = 2048}, {.rows = 2048, .cols = 4096}};
+    for (int i = 0; i < 2; i++) {
+        rs_pass *pass = make_pass(*state, &large, 1, plain, transposed);
+        rs_metadata *source = make_metadata(*state, &halves[i], 1, plain);
+        source->layout.topology.tp = 2;
+        pass->source = source;
+        rs_tiling tiling = cut(*state, pass, RS_GIB);
+        rs_tile_part part = first_tile(*state, &tiling).items[0];
+        assert_int_equal(part.rect.rows, 4096);
+        assert_int_equal(part.rect.cols, halves[i].cols);
+    }
+}
+
 static void test_parameters_that_either_side_fuses_share_their_tiles(void **state) {
     const rs_rect sizes[] = {square, square};
     const storage sides[] = {plain, {.is_fused = true}};
@@ -206,6 +222,7 @@ int main(void) {
         scratch_test(test_a_copy_takes_whole_stored_rows),
         scratch_test(test_a_transposition_favours_long_writes),
         scratch_test(test_only_a_transposition_takes_a_large_budget),
+        scratch_test(test_a_transposition_is_cut_between_ranks_that_share_rows),
         scratch_test(test_parameters_that_either_side_fuses_share_their_tiles),
         scratch_test(test_an_ordered_pass_ignores_the_budget),
     };
