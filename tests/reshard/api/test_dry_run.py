@@ -61,10 +61,12 @@ def test_memory_follows_the_buffers(tmp_path, source):
     def memory(*flags):
         return report("convert", source, tmp_path / "out", "--dry-run", *flags)["memory"]
 
-    each_thread = memory("--threads", 3) - memory("--threads", 2)
+    # Each figure includes what planning was measured to take, which varies a little.
+    two_threads = memory("--threads", 2)
+    each_thread = (memory("--threads", 10) - two_threads) / 8
     largest_tensor, staging, slack = 4 * VOCAB * HIDDEN, 4 * 2**20, 2**18
     assert each_thread == pytest.approx(2 * largest_tensor + staging + slack, rel=0.05)
-    assert memory("--memory", "1M") < 4 * 2**20
+    assert memory("--memory", "1M") < two_threads - 1.5 * each_thread
 
 
 def test_dry_run_writes_nothing(tmp_path):
