@@ -96,7 +96,7 @@ class Bench:
         _, peak = run(command, {})
         lines = (output / "metrics.jsonl").read_text().splitlines()
         self.timers = list(map(json.loads, (output / "timers.jsonl").read_text().splitlines()))
-        self.state_bytes = sum(f.stat().st_size for f in output.glob("*/*.safetensors"))
+        self.state_bytes = sum(f.stat().st_size for f in output.glob(f"*-{steps}/*.safetensors"))
         shutil.rmtree(output)
         return [json.loads(line) for line in lines], peak
 

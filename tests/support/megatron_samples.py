@@ -1,12 +1,11 @@
 """The Megatron checkpoints that are kept in archives."""
 
-import tarfile
+import shutil
 from pathlib import Path
 
 from support import DATA
 
 
 def unpack(name: str, folder: Path) -> Path:
-    with tarfile.open(DATA / f"megatron-more/{name}.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+    shutil.unpack_archive(DATA / f"megatron-more/{name}.tar.xz", folder)
     return folder
