@@ -6,6 +6,7 @@
  * small terms. An element's bits depend on its row of a and its column of b, and on nothing else.
  */
 #include "../vector/fixed.h"
+#include "copy/transpose_lanes.h"
 
 #define DEPTH UINT64_C(288) /* a few rows of a fit the first cache, and all of b the second */
 #define ROWS (LANES / 2)    /* of the sums in the registers */
@@ -19,20 +20,7 @@
 /* Makes dst[i * stride + j] of lane i of rows[j]. */
 INLINE void store_transposed(float *dst, uint64_t stride, floats rows[LANES]) {
 #ifdef __AVX512F__
-    const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-    const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
-#pragma GCC unroll 4
-    for (int round = 0; round < 4; round++) {
-        floats zipped[LANES];
-#pragma GCC unroll 8
-        for (uint64_t i = 0; i < LANES / 2; i++) {
-            zipped[2 * i] = _mm512_permutex2var_ps(rows[i], low, rows[i + LANES / 2]);
-            zipped[2 * i + 1] = _mm512_permutex2var_ps(rows[i], high, rows[i + LANES / 2]);
-        }
-#pragma GCC unroll 16
-        for (uint64_t i = 0; i < LANES; i++)
-            rows[i] = zipped[i];
-    }
+    rs_transpose_lanes((__m512i *)rows);
 #pragma GCC unroll 16
     for (uint64_t i = 0; i < LANES; i++)
         store_whole(dst + i * stride, false, rows[i]);
