@@ -1,4 +1,4 @@
-"""What the benchmarks of the converter share: models, timed processes and verdicts."""
+"""What the benchmarks share: models, timed processes and verdicts."""
 
 import json
 import os
@@ -74,11 +74,13 @@ class Run:
     output: str
 
 
-def run(*command: object) -> Run:
+def run(*command: object, environment: dict[str, str] | None = None) -> Run:
+    """`environment` adds to this process's."""
     words = [str(word) for word in command]
+    variables = os.environ | (environment or {})
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
-        process = subprocess.Popen(words, stdout=output, stderr=log)
+        process = subprocess.Popen(words, stdout=output, stderr=log, env=variables)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(status)

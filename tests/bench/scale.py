@@ -83,19 +83,7 @@ MOE_MODELS = {"DeepSeek-V3": DEEPSEEK_V3, "Kimi K2": KIMI_K2}
 MOE_TARGETS = "megatron --pp 16 --ep 64", "hf"
 MOE_MOST_SECONDS = 60
 MOE_MOST_MIB = 2048
-QWEN3_235B = {
-    "model_type": "qwen3_moe",
-    "vocab_size": 151936,
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "moe_intermediate_size": 1536,
-    "num_hidden_layers": 94,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-}
+QWEN3_235B = harness.ROOT / "tests/data/qwen3-235b.json"
 
 # Llama-70B's tensors with few bytes, opened on a disk whose every call waits.
 SLOW_DISK = PROGRAM.parent / "bin" / "bench.slow_disk"
@@ -125,10 +113,9 @@ def plan_moe(name: str, target: str, settings: Settings) -> None:
 
 
 def plan_zero3(settings: Settings) -> None:
-    config = harness.write_config(settings.scratch, QWEN3_235B)
     flags = "--dry-run --to deepspeed --strategy stage3 --sharding 1024"
     runs = [
-        run(PROGRAM, "synth", config, settings.scratch / "target", *flags.split())
+        run(PROGRAM, "synth", QWEN3_235B, settings.scratch / "target", *flags.split())
         for _ in range(settings.rounds)
     ]
     peak = max(r.peak_bytes for r in runs) / MIB

@@ -9,12 +9,10 @@ import array
 import ctypes
 import dataclasses
 import json
-import os
 import platform
 import random
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -22,7 +20,8 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
-ROOT = Path(__file__).resolve().parents[2]
+from harness import PROGRAM, ROOT, Run, run
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, LENGTH = 4, 256
 WARM_UP, STEPS = 1, 5
@@ -33,20 +32,6 @@ LEAST_EXACT = 0.85  # of the ordinary speed
 MOST_PAUSE = 0.25  # of a memcpy of the state
 # PyTorch is faster when malloc keeps what is freed.
 MALLOC_TUNING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
-
-
-def run(command: list[object], environment: dict[str, str]) -> tuple[str, int]:
-    """Returns the output, and the peak resident memory in bytes."""
-    words = [str(word) for word in command]
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(words, stdout=output, stderr=log, env=os.environ | environment)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        output.seek(0)
-        log.seek(0)
-        if process.returncode:
-            sys.exit(f"{' '.join(words)} failed:\n{log.read()}")
-        return output.read(), usage.ru_maxrss * 1024
 
 
 @dataclasses.dataclass
@@ -70,16 +55,16 @@ class Bench:
         tokens = random.Random(0).choices(range(49152), k=64 * BATCH * LENGTH)
         (scratch / "tokens.bin").write_bytes(array.array("H", tokens).tobytes())
 
-    def run_peer(self, mode: str) -> tuple[str, int]:
+    def run_peer(self, mode: str) -> Run:
         script = ROOT / "tests/interop/peer_training.py"
         sizes = [self.threads, BATCH, LENGTH, STEPS]
-        return run([self.python, script, MODEL, mode, *sizes], MALLOC_TUNING)
+        return run(self.python, script, MODEL, mode, *sizes, environment=MALLOC_TUNING)
 
     def peer(self, precision: str) -> Timing:
-        output, peak = self.run_peer(precision)
-        result = json.loads(output)
+        peer = self.run_peer(precision)
+        result = json.loads(peer.output)
         self.model = result["folder"]
-        return Timing(result["tokens"], result["seconds"][WARM_UP:], peak)
+        return Timing(result["tokens"], result["seconds"][WARM_UP:], peer.peak_bytes)
 
     def speed(self, *flags: str) -> Timing:
         records, peak = self.ours(STEPS, *flags)
@@ -89,11 +74,11 @@ class Bench:
 
     def ours(self, steps: int, *flags: object) -> tuple[list[dict[str, float]], int]:
         output = self.scratch / "run"
-        command: list[object] = [ROOT / "build/reshard-train", "--model", self.model]
+        command: list[object] = [PROGRAM.with_name("reshard-train"), "--model", self.model]
         command += ["--data", self.scratch / "tokens.bin", "--output", output, "--lr", 1e-4]
         command += ["--steps", steps, "--global-batch", BATCH, "--seq-len", LENGTH]
         command += ["--threads", self.threads, "--keep", 1, "--timers", *flags]
-        _, peak = run(command, {})
+        peak = run(*command).peak_bytes
         lines = (output / "metrics.jsonl").read_text().splitlines()
         self.timers = list(map(json.loads, (output / "timers.jsonl").read_text().splitlines()))
         self.state_bytes = sum(f.stat().st_size for f in output.glob(f"*-{steps}/*.safetensors"))
@@ -138,7 +123,7 @@ def time_all(bench: Bench, rounds: int) -> dict[str, Timing]:
 
 def profile_products(bench: Bench, ours: Timing) -> tuple[float, float]:
     """The share of a step in the linear layers' products, and their rate over oneDNN's."""
-    onednn = json.loads(bench.run_peer("products")[0])
+    onednn = json.loads(bench.run_peer("products").output)
     seconds = median(ours.product_seconds)
     share, rate = seconds / median(ours.seconds), onednn["step_flops"] / seconds
     print(f"  products take {share:.1%} of a step, at {rate / 1e9:.0f} GFLOP/s")

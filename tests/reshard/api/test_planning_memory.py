@@ -4,23 +4,12 @@ import json
 
 import pytest
 
+from support import ROOT
 from support.installation import IS_SANITIZED
 from support.program import fingerprint, peak_bytes, report, reshard
 
 MIB = 2**20
-QWEN3_235B = {
-    "model_type": "qwen3_moe",
-    "vocab_size": 151936,
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "moe_intermediate_size": 1536,
-    "num_hidden_layers": 94,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-}
+QWEN3_235B = json.loads((ROOT / "tests/data/qwen3-235b.json").read_text())
 # Many tensors, but few bytes.
 NARROW = QWEN3_235B | {
     "vocab_size": 64,
