@@ -1,4 +1,4 @@
-/* The settings of a run. Each is declared once, in options.c, with its flag, PaddleNLP's name
+/* The settings of a run. Each is declared once, in option_table.c, with its flag, PaddleNLP's name
  * for it, its default and its help. */
 #ifndef RS_TRAIN_OPTIONS_H
 #define RS_TRAIN_OPTIONS_H
