@@ -146,43 +146,12 @@ rs_status rs_data_open(rs_data *data, rs_arena *arena, rs_error *err) {
     return RS_OK;
 }
 
+bool rs_data_is_text(const rs_data *data) {
+    return !data->is_bytes && !rs_ends_with(data->path, ".bin");
+}
+
 void rs_data_release(const rs_data *data) {
     madvise((void *)data->bytes, data->size, MADV_DONTNEED);
-}
-
-/* A tokenizer.json is used as it is: transformers rebuilds some, and then splits text otherwise. */
-static rs_status put_command(rs_text *text, const rs_data *data, const char *folder,
-                             const char *tokens, rs_error *err) {
-    const char *file;
-    RS_TRY(rs_arena_printf(&file, text->arena, err, "%s/tokenizer.json", folder));
-    bool has_file = access(file, F_OK) == 0;
-    const char *const arguments[] = {has_file ? file : folder, data->path, tokens};
-    rs_text_printf(
-        text,
-        "python3 -c 'import sys, numpy, %s; m, i, o = sys.argv[1:]; "
-        "s = open(i, encoding=\"utf-8-sig\").read(); %snumpy.array(%s, \"<u%d\").tofile(o)'",
-        has_file ? "tokenizers" : "transformers",
-        has_file ? "t = tokenizers.Tokenizer.from_file(m); t.no_truncation(); "
-                 : "t = transformers.AutoTokenizer.from_pretrained(m); ",
-        has_file ? "t.encode(s).ids" : "t(s).input_ids", data->vocabulary > 65536 ? 4 : 2);
-    for (size_t i = 0; i < RS_COUNT(arguments); i++) {
-        rs_text_printf(text, " ");
-        rs_text_shell_word(text, arguments[i]);
-    }
-    return rs_text_check(text, err);
-}
-
-rs_status rs_data_refuse_text(const rs_data *data, const char *folder, rs_arena *arena,
-                              rs_error *err) {
-    rs_text command = {.arena = arena};
-    const char *tokens;
-    RS_TRY(rs_arena_printf(&tokens, arena, err, "%s.bin", data->path));
-    RS_TRY(put_command(&command, data, folder ? folder : "TOKENIZER", tokens, err));
-    return rs_fail(err, RS_EUSAGE,
-                   "%s is text, which would be read as a byte to a token, but the model %s. Give "
-                   "--bytes to read bytes, or --data %s after this command: %s",
-                   data->path, folder ? "has a tokenizer" : "was trained with a tokenizer", tokens,
-                   command.bytes);
 }
 
 /* A Feistel network permutes the numbers of 2 * half_bits bits, and needs no table. */

@@ -5,9 +5,6 @@
 
 #include "base/arena.h"
 
-/* A vocabulary beyond this is not one of bytes and a few special tokens. */
-#define RS_MAX_BYTE_VOCABULARY 1024
-
 typedef struct rs_data {
     /* Set by the caller. */
     const char *path;
@@ -27,9 +24,8 @@ typedef struct rs_data {
 
 /* The arena unmaps the file, so `data` must last as long. */
 rs_status rs_data_open(rs_data *data, rs_arena *arena, rs_error *err);
-/* Refuses text for a model whose tokenizer is in `folder`, or elsewhere if that is NULL. */
-rs_status rs_data_refuse_text(const rs_data *data, const char *folder, rs_arena *arena,
-                              rs_error *err);
+/* Whether its bytes are its tokens, though the user has not asked for that. */
+bool rs_data_is_text(const rs_data *data);
 /* Gives back the memory of what has been read. */
 void rs_data_release(const rs_data *data);
 /* Refuses now any token that a read would refuse. */

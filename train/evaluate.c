@@ -12,7 +12,7 @@
 #include "model/module.h"
 #include "reshard.h"
 #include "settings.h"
-#include "store/folder.h"
+#include "tokenizer.h"
 
 #include <math.h>
 
@@ -80,29 +80,18 @@ static rs_status describe_model(evaluator *e, rs_error *err) {
     return rs_config_describe(&e->model, json, e->arena, err);
 }
 
-/* A tokenizer lies in the checkpoint's folder, beside its one file, or in its run's folder. */
 static rs_status check_text(const evaluator *e, rs_error *err) {
-    static const char *const tokenizers[] = {"tokenizer.json", "tokenizer.model", "vocab.json"};
+    const rs_train_options *o = e->options;
+    rs_tokenizer tokenizer = {0};
     json_object *report;
     rs_disk *disk;
-    rs_path_kind kind;
     RS_TRY(rs_parse_report(&report, rs_checkpoint_report(e->checkpoint), e->arena, err));
     RS_TRY(rs_disk_new(&disk, &rs_posix_io, e->arena, err));
-    const char *folders[] = {e->options->model, rs_json_string(rs_json_get(report, "path"))};
-    for (const char **folder = folders; folder < folders + RS_COUNT(folders); folder++) {
-        RS_TRY(rs_path_kind_of(&kind, disk, *folder, err));
-        if (kind == RS_PATH_FILE)
-            RS_TRY(rs_path_parent(folder, *folder, e->arena, err));
-        for (size_t i = 0; i < RS_COUNT(tokenizers); i++) {
-            const char *path;
-            RS_TRY(rs_path_join(&path, *folder, tokenizers[i], e->arena, err));
-            RS_TRY(rs_path_kind_of(&kind, disk, path, err));
-            if (kind != RS_PATH_ABSENT)
-                return rs_data_refuse_text(&e->data, *folder, e->arena, err);
-        }
-    }
-    if (e->data.vocabulary > RS_MAX_BYTE_VOCABULARY)
-        return rs_data_refuse_text(&e->data, NULL, e->arena, err);
+    /* The report's path is that of the save, if --model is a run's folder. */
+    const char *const places[] = {rs_json_string(rs_json_get(report, "path")), o->model, o->config};
+    for (size_t i = 0; i < RS_COUNT(places); i++)
+        RS_TRY(rs_tokenizer_find(&tokenizer, places[i], disk, e->arena, err));
+    RS_TRY(rs_tokenizer_check_data(&tokenizer, &e->data, true, e->arena, err));
     return rs_add_notice(e->options, e->arena, err,
                          "the model has no tokenizer, so %s is read as a byte to a token",
                          e->data.path);
@@ -117,7 +106,7 @@ static rs_status open_data(evaluator *e, rs_error *err) {
                         .is_bytes = o->bytes};
     RS_TRY(rs_data_open(&e->data, e->arena, err));
     o->seq_len = (int64_t)e->data.sequence_length;
-    if (!o->bytes && !rs_ends_with(o->data, ".bin"))
+    if (rs_data_is_text(&e->data))
         RS_TRY(check_text(e, err));
     return rs_data_check_tokens(&e->data, err);
 }

@@ -97,13 +97,12 @@ static rs_status plan_saves(rs_train_context *t, const rs_start *start, rs_arena
                              o->save_format, last.steps, *note));
     if (start->source)
         RS_TRY(rs_save_config_keep_model_files(&t->save_config, start->source, t->arena, err));
-    const char *folder = start->tokenizer ? start->tokenizer : start->tokenizer_config;
+    const rs_tokenizer *tokenizer = &start->tokenizer;
+    const char *folder = tokenizer->folder ? tokenizer->folder : tokenizer->config_folder;
     return folder ? rs_save_config_keep_tokenizer(&t->save_config, folder, t->arena, scratch, err)
                   : RS_OK;
 }
 
-/* Without a vocabulary file, a model has a tokenizer if it has more words than bytes need, and
- * either a tokenizer_config.json or weights from another trainer. */
 static rs_status open_data(rs_train_context *t, const rs_start *start, rs_error *err) {
     rs_train_options *o = t->options;
     t->data = (rs_data){
@@ -117,14 +116,11 @@ static rs_status open_data(rs_train_context *t, const rs_start *start, rs_error 
     t->held_out = t->data;
     t->held_out.path = o->eval_data;
     t->held_out.shuffles = false;
-    bool has_sign = start->tokenizer_config || (start->source && !start->source->run.trainer);
-    bool has_tokenizer =
-        start->tokenizer || (has_sign && t->data.vocabulary > RS_MAX_BYTE_VOCABULARY);
+    bool is_foreign = start->source && !start->source->run.trainer;
     rs_data *const files[] = {&t->data, o->eval_data ? &t->held_out : NULL};
     for (size_t i = 0; i < RS_COUNT(files) && files[i]; i++) {
         RS_TRY(rs_data_open(files[i], t->arena, err));
-        if (has_tokenizer && !o->bytes && !rs_ends_with(files[i]->path, ".bin"))
-            return rs_data_refuse_text(files[i], start->tokenizer, t->arena, err);
+        RS_TRY(rs_tokenizer_check_data(&start->tokenizer, files[i], is_foreign, t->arena, err));
     }
     if (o->eval_data && t->world.group->rank == 0)
         RS_TRY(rs_data_check_tokens(&t->held_out, err));

@@ -172,6 +172,16 @@ def test_refuses_text_wherever_the_tokenizer_lies(exported, text, tmp_path):
         assert f"{folder}/tokenizer.json" in result.stderr
 
 
+@pytest.mark.parametrize("name", ["sentencepiece.bpe.model", "vocab.txt", "qwen.tiktoken"])
+def test_finds_the_tokenizers_that_training_does(exported, text, tmp_path, name):
+    folder = changed_copy(exported, tmp_path / "model")
+    (folder / name).write_text("")
+    message = refusal(tmp_path / "run", "--model", folder, "--data", text, "--steps 1", LENGTH)
+    assert "has a tokenizer" in message
+    assert message in evaluation(folder, text).stderr
+    assert message in evaluation(exported, text, "--config", folder / "config.json").stderr
+
+
 def test_experts_are_exact_in_any_pass_and_have_no_jitter(text, tmp_path):
     config = write_config(tmp_path, model_type="mixtral", num_local_experts=8)
     flags = ("--steps 1 --precision fp32 --eval-data", text)

@@ -18,40 +18,8 @@ typedef struct finder {
     rs_error *err;
 } finder;
 
-/* Sets `*found` to the folder if that has the file, unless it is set already. */
-static rs_status find_file(const char **found, const finder *f, const char *folder,
-                           const char *name) {
-    const char *path;
-    struct stat status;
-    RS_TRY(rs_path_join(&path, folder, name, f->arena, f->err));
-    if (*found)
-        return RS_OK;
-    RS_TRY(rs_path_status(&status, f->disk, path, true, f->err));
-    if (status.st_mode != 0)
-        *found = folder;
-    return RS_OK;
-}
-
-/* Looks in a folder, or beside a file that lies in a model's folder. */
 static rs_status find_tokenizer(const finder *f, const char *path) {
-    static const char *const vocabularies[] = {
-        "tokenizer.json", "tokenizer.model", "sentencepiece.bpe.model",
-        "spiece.model",   "vocab.json",      "vocab.txt",
-        "tekken.json",    "qwen.tiktoken"};
-    const char *folder = path;
-    rs_path_kind kind;
-    RS_TRY(rs_path_kind_of(&kind, f->disk, path, f->err));
-    if (kind == RS_PATH_FILE) {
-        const char *parent;
-        folder = NULL;
-        RS_TRY(rs_path_parent(&parent, path, f->arena, f->err));
-        RS_TRY(find_file(&folder, f, parent, "config.json"));
-    }
-    if (!folder)
-        return RS_OK;
-    for (size_t i = 0; i < RS_COUNT(vocabularies); i++)
-        RS_TRY(find_file(&f->start->tokenizer, f, folder, vocabularies[i]));
-    return find_file(&f->start->tokenizer_config, f, folder, "tokenizer_config.json");
+    return rs_tokenizer_find(&f->start->tokenizer, path, f->disk, f->arena, f->err);
 }
 
 static rs_status open_model(const finder *f, const char *path) {
@@ -64,11 +32,9 @@ static rs_status open_model(const finder *f, const char *path) {
         RS_TRY(rs_checkpoint_probe(&is_checkpoint, path, f->err));
     if (kind == RS_PATH_FILE && !is_checkpoint) {
         rs_file *file;
-        const char *folder;
         RS_TRY(rs_file_open(&file, f->disk, path, f->err));
         RS_TRY(rs_json_load(&start->config, file, f->arena, f->err));
-        RS_TRY(rs_path_parent(&folder, path, f->arena, f->err));
-        return rs_ends_with(path, "config.json") ? find_tokenizer(f, folder) : RS_OK;
+        return find_tokenizer(f, path);
     }
     RS_TRY(rs_open_checkpoint(&start->source, path, NULL, false, f->arena, f->err));
     start->config = start->source->model.config;

@@ -5,17 +5,17 @@
 #include "checkpoint/opened.h"
 #include "options.h"
 #include "state.h"
+#include "tokenizer.h"
 
 typedef struct rs_start {
     json_object *config;
     const char *config_path; /* for messages */
     rs_opened *source;       /* NULL for fresh weights */
-    const char *tokenizer;   /* the folder with the model's, or NULL */
+    rs_tokenizer tokenizer;
     bool is_resume;
-    int64_t own_step;             /* N if the source is the output's checkpoint-N, or else -1 */
-    int64_t highest_step;         /* the highest N of the output's checkpoint-N, or -1 */
-    const char *tokenizer_config; /* the folder with a tokenizer_config.json, or NULL */
-    rs_names warnings; /* on the first rank: the newer checkpoints that were passed over */
+    int64_t own_step;     /* N if the source is the output's checkpoint-N, or else -1 */
+    int64_t highest_step; /* the highest N of the output's checkpoint-N, or -1 */
+    rs_names warnings;    /* on the first rank: the newer checkpoints that were passed over */
 } rs_start;
 
 /* Reads headers only, and changes nothing. Collective: all ranks get the same checkpoint. */

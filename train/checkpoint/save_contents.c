@@ -1,8 +1,7 @@
 #include "checkpoint/save_contents.h"
 
 #include "store/folder.h"
-
-#include <fnmatch.h>
+#include "tokenizer.h"
 
 /* ---- The model's files. ---- */
 
@@ -29,15 +28,10 @@ rs_status rs_save_config_keep_model_files(rs_save_config *save_config, const rs_
 }
 
 static bool lacks_tokenizer_file(const rs_save_config *save_config, const char *name) {
-    static const char patterns[] =
-        "tokenizer.json tokenizer.model tokenizer_config.json tokenization_*.py "
-        "sentencepiece.bpe.model spiece.model vocab.json vocab.txt merges.txt tekken.json "
-        "*.tiktoken special_tokens_map.json added_tokens.json chat_template.jinja "
-        "chat_template.json";
     RS_EACH (file, save_config->model_files)
         if (rs_same(file->name, name))
             return false;
-    return rs_matches_any(patterns, name, FNM_PERIOD);
+    return rs_is_tokenizer_file(name);
 }
 
 rs_status rs_save_config_keep_tokenizer(rs_save_config *save_config, const char *folder,
