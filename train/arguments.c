@@ -1,5 +1,5 @@
 /* What the trainer makes of PaddleNLP's and PaddleFormers' arguments. A key sets an option, or is
- * known not to change what is trained, or is refused. */
+ * replaced by --data, or is known not to change what is trained, or is refused. */
 #include "options.h"
 
 #include "base/suggestion.h"
@@ -14,19 +14,17 @@ static const char *const ignored_keys[] = {
     "internal_medicine_* do_eval do_predict do_export eval_* evaluation_strategy *_full_eval "
     "per_device_eval_batch_size prediction_loss_only minimum_eval_times max_evaluate_steps "
     "test_iters metric_for_best_model greater_is_better save_generation_output label_names "
-    "past_index timer estimation_output_file max_estimate_samples",
-    /* Where samples come from, which --data decides. --steps overrides the epochs, as in Paddle. */
-    "input_dir dataset_* train_dataset_* task_name data_impl data_cache share_folder skip_warmup "
-    "lazy lazy_data_processing dataloader_num_workers dataloader_drop_last prefetch_factor "
-    "distributed_dataloader remove_unused_columns src_length *zero_padding packing padding_free "
-    "binpacking greedy_intokens truncate_packing pad_to_* mix_strategy num_samples_each_epoch "
-    "same_data pp_need_data* tokenizer_name* num_train_epochs autoregressive max_prompt_len "
-    "buffer_size encode_one_turn *template* truncation_strategy packing_interval *_token_id",
+    "timer estimation_output_file max_estimate_samples",
+    /* How the same tokens are fetched and padded. --steps overrides the epochs, as in Paddle. */
+    "data_impl data_cache share_folder skip_warmup lazy lazy_data_processing "
+    "dataloader_num_workers prefetch_factor distributed_dataloader remove_unused_columns "
+    "padding_free pad_to_* pp_need_data* num_train_epochs *_token_id",
     /* How Paddle stores and fetches. */
     "overwrite_output_dir output_signal_dir *_sharded_model unified_checkpoint* "
     "*_checkpoint_format ckpt_quant_stage ignore_save_lr_and_optim save_on_each_node "
-    "save_tokenizer save_rng_states save_last_step save_to_hf save_hf_* convert_from_hf "
-    "load_via_cpu force_reshard_pp ordered_save_group_size optim_shard_num flash_device_save_steps "
+    "save_tokenizer save_rng_states save_last_step save_to_hf save_hf_total_limit "
+    "save_hf_memory_* convert_from_hf "
+    "load_via_cpu force_reshard_pp ordered_save_group_size optim_shard_num "
     "enable_zero_cost_checkpoint zcc_workers_num zcc_pipeline_* zcc_ema_interval online_merge_ema "
     "load_from_hf pdc_* download_hub *aistudio* save_sharding_stage1_*",
     /* Kernels and memory. */
@@ -45,8 +43,21 @@ static const char *const ignored_keys[] = {
     "gradient_sync_after_accumulate sharding_comm_group_call_opt",
     /* Settings of what is refused once it is switched on. */
     "lr_end power decay_function lora_rank lora_alpha vera_rank lokr_dim num_prefix_tokens muon_* "
-    "neftune_noise_alpha ssa_group_size_ratio weight_blocksize weight_double_quant_block_size",
+    "neftune_noise_alpha ssa_group_size_ratio weight_blocksize weight_double_quant_block_size "
+    "binpacking greedy_intokens buffer_size packing_interval truncation_strategy",
 };
+
+/* Which files Paddle reads, and how it mixes them. --data, which every run must give, is the
+ * user's own answer to both. */
+#define DATA_SET_KEYS                                                                              \
+    "input_dir dataset_* train_dataset_* task_name mix_strategy num_samples_each_epoch"
+#define TOKENIZER_KEYS "tokenizer_name*"
+
+/* --data does not say how tokens become samples. The trainer does what Paddle does with these on:
+ * it joins all documents, cuts them into whole samples, and takes the loss of every token. */
+#define PACKING_KEYS "packing truncate_packing autoregressive"
+/* These make samples of prompts and answers, and leave the prompts out of the loss. */
+#define PROMPT_KEYS "src_length max_prompt_len *template* encode_one_turn *zero_padding"
 
 /* What the trainer does not have, and so may be off. */
 static const char *const off_keys[] = {
@@ -65,12 +76,15 @@ static const char *const off_keys[] = {
     "moe_group_experts router_z_loss_coef token_balance_loss use_ortho_loss_callback "
     "hybrid_parallel_expert_grad_scale new_special_tokens_path",
     /* Other data, and other ways to start and to end. */
-    "ignore_data_skip skip_data_intervals sortish_sampler global_shuffle_num_examples "
+    "dataloader_drop_last ignore_data_skip skip_data_intervals sortish_sampler "
+    "global_shuffle_num_examples "
     "shuffle_consecutive split_multi_turn make_offline_data load_best_model_at_end "
     "predict_with_generate autotuner_benchmark zcc_save_ema_coef zcc_ema_loss_threshold "
     "sharded_model_from_ema aoa_config resume_from_huggingface_ckpt replicate_saved_into_local "
     "load_sharded_model_remap_parameter_name auto_parallel_* custom_register_path "
     "copy_custom_file_list",
+    /* Saves beside those of save_steps. */
+    "save_hf_steps flash_device_save_steps",
     /* Kernels and ranks. */
     "no_cuda *_parallel_config tensor_parallel_rank fused_linear* apply_rope_fusion "
     "eliminate_transpose moe_expert_fusion moe_subbatch_* num_empty_layers_add_in_* "
@@ -98,6 +112,9 @@ static const char *const fixed_keys[][2] = {
     {"lora_plus_scale", "1 1.0"},
     {"rope_scaling_factor", "1 1.0"},
     {"split", "*,0,0"},
+    {"same_data", "true 1"},
+    {"use_global_causal_attn", "true 1"},
+    {"past_index", "-1"},
     {"expert_max_capacity", "4294967296"},
     {"expert_min_capacity", "1"},
     {RS_KEYS_SEQUENCE_RANKS, "-1 0 1"},
@@ -108,7 +125,9 @@ typedef struct args_reader {
     rs_train_options *options;
     const char *keys[RS_MAX_TRAIN_OPTIONS]; /* that set each option, and to what */
     const char *texts[RS_MAX_TRAIN_OPTIONS];
-    rs_text ignored;
+    const json_object *arguments;
+    rs_text ignored; /* keys with commas between them */
+    rs_text replaced;
     rs_arena *arena;
     rs_error *err;
 } args_reader;
@@ -128,8 +147,14 @@ static const rs_option *option_of_key(const char *key) {
     return NULL;
 }
 
-static void list_as_ignored(args_reader *r, const char *key) {
-    rs_text_printf(&r->ignored, "%s%s", r->ignored.size ? ", " : "", key);
+static rs_status list_key(rs_text *list, const char *key, rs_error *err) {
+    rs_text_printf(list, "%s%s", list->size ? ", " : "", key);
+    return rs_text_check(list, err);
+}
+
+static bool has_value(const args_reader *r, const char *key, const char *patterns) {
+    const char *text = rs_json_string(rs_json_get(r->arguments, key));
+    return text && rs_matches_any(patterns, text, 0);
 }
 
 /* Of several keys for one switch, any can turn it from its default. Other keys must agree. */
@@ -187,15 +212,44 @@ static rs_status refuse_key(const args_reader *r, const char *key, const char *t
     return RS_EUNSUPPORTED;
 }
 
+/* Paddle reads none of these keys for a data set of tokens, and none about prompts in pretraining.
+ */
+static rs_status take_sample_key(args_reader *r, const char *key, json_object *value) {
+    bool is_of_prompts = rs_matches_any(PROMPT_KEYS, key, 0);
+    if (!value || is_off(value) == is_of_prompts)
+        return RS_OK;
+    if (has_value(r, "dataset_type", "pretrain") ||
+        (is_of_prompts && has_value(r, "stage", "PT pt")))
+        return list_key(&r->ignored, key, r->err);
+    return rs_fail(
+        r->err, RS_EUNSUPPORTED,
+        "%.80s asks for samples that are %s, but the trainer cuts --data into samples of "
+        "--seq-len tokens and takes the loss of them all; remove the key to train so",
+        json_object_get_string(value), is_of_prompts ? "prompts and answers" : "whole documents");
+}
+
+/* Most files repeat the model's name here, and --model then replaces both. */
+static rs_status take_tokenizer(const args_reader *r, json_object *value) {
+    const char *name = json_object_get_string(value);
+    if (is_off(value) ||
+        rs_same(name, rs_json_string(rs_json_get(r->arguments, "model_name_or_path"))))
+        return RS_OK;
+    return rs_arena_printf(&r->options->tokenizer, r->arena, r->err, "%s", name);
+}
+
 static rs_status take_argument(args_reader *r, const char *key, json_object *value) {
     const rs_option *option = option_of_key(key);
     const char *text = json_object_get_string(value);
     if (option)
         return take_option(r, option, key, text);
-    if (strstr(key, "_parallel_config:")) { /* its words choose among ways to communicate */
-        list_as_ignored(r, key);
-        return RS_OK;
-    }
+    if (strstr(key, "_parallel_config:")) /* its words choose among ways to communicate */
+        return list_key(&r->ignored, key, r->err);
+    if (rs_matches_any(DATA_SET_KEYS, key, 0))
+        return is_off(value) ? RS_OK : list_key(&r->replaced, key, r->err);
+    if (rs_matches_any(PACKING_KEYS " " PROMPT_KEYS, key, 0))
+        return take_sample_key(r, key, value);
+    if (rs_matches_any(TOKENIZER_KEYS, key, 0))
+        return take_tokenizer(r, value);
     if (rs_same(key, "save_strategy") && rs_same(text, "epoch"))
         return rs_origin_of(r->options, &r->options->save_every) == RS_FROM_FLAG
                    ? RS_OK
@@ -215,10 +269,7 @@ static rs_status take_argument(args_reader *r, const char *key, json_object *val
                    ? RS_OK
                    : rs_fail(r->err, RS_EUNSUPPORTED,
                              "the trainer has no fp16; give --precision bf16");
-    if (!is_ignored)
-        return refuse_key(r, key, text);
-    list_as_ignored(r, key);
-    return RS_OK;
+    return is_ignored ? list_key(&r->ignored, key, r->err) : refuse_key(r, key, text);
 }
 
 static bool depends_on_others(const char *key) {
@@ -243,19 +294,14 @@ static rs_status take_dependent_argument(args_reader *r, const char *key, json_o
                        "--schedule or --min-lr");
     if (inherits_schedule || o->schedule == RS_COSINE)
         return take_argument(r, key, value);
-    if (!is_off(value))
-        list_as_ignored(r, key);
-    return RS_OK;
-}
-
-static bool has_value(const json_object *arguments, const char *key, const char *word) {
-    return rs_same(rs_json_string(rs_json_get(arguments, key)), word);
+    return is_off(value) ? RS_OK : list_key(&r->ignored, key, r->err);
 }
 
 /* Keys that change what others mean. Paddle's "constant" has no warm-up, whatever its length. */
-static rs_status reconcile(const args_reader *r, const json_object *arguments) {
+static rs_status reconcile(const args_reader *r) {
+    const json_object *arguments = r->arguments;
     rs_train_options *o = r->options;
-    if (has_value(arguments, "lr_scheduler_type", "constant") &&
+    if (has_value(r, "lr_scheduler_type", "constant") &&
         rs_origin_of(o, &o->schedule) == RS_FROM_ARGS_FILE) {
         RS_TRY(rs_train_option_set(o, option_of_key("warmup_steps"), "0", RS_FROM_ARGS_FILE,
                                    r->arena, r->err));
@@ -267,7 +313,7 @@ static rs_status reconcile(const args_reader *r, const json_object *arguments) {
                        "%s: \"num_train_epochs\" counts epochs of Paddle's data set, which the "
                        "trainer does not read; give the run's length as --steps",
                        o->args);
-    if (has_value(arguments, "save_strategy", "no"))
+    if (has_value(r, "save_strategy", "no"))
         RS_TRY(rs_train_option_set(o, option_of_key("save_steps"), "0", RS_FROM_ARGS_FILE, r->arena,
                                    r->err));
     if (rs_json_get(arguments, "lora_rank") && !rs_json_get(arguments, "lora") &&
@@ -276,7 +322,7 @@ static rs_status reconcile(const args_reader *r, const json_object *arguments) {
                        "%s: \"lora_rank\" means LoRA to PaddleFormers, and the trainer has none; "
                        "remove the key to train all weights",
                        o->args);
-    if (has_value(arguments, "fp16_opt_level", "O1") && o->precision == RS_PRECISION_BF16 &&
+    if (has_value(r, "fp16_opt_level", "O1") && o->precision == RS_PRECISION_BF16 &&
         rs_origin_of(o, &o->precision) == RS_FROM_ARGS_FILE)
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s: \"fp16_opt_level\" is O1, but the trainer's bf16 is O2; give "
@@ -287,13 +333,18 @@ static rs_status reconcile(const args_reader *r, const json_object *arguments) {
 
 rs_status rs_train_options_read_arguments(rs_train_options *options, rs_arena *arena,
                                           rs_error *err) {
-    args_reader r = {.options = options, .ignored = {.arena = arena}, .arena = arena, .err = err};
+    args_reader r = {.options = options,
+                     .ignored = {.arena = arena},
+                     .replaced = {.arena = arena},
+                     .arena = arena,
+                     .err = err};
     rs_disk *disk;
     json_object *file;
     json_object *arguments;
     RS_TRY(rs_disk_new(&disk, &rs_posix_io, arena, err));
     RS_TRY(rs_job_load(&file, options->args, disk, arena, err));
     RS_TRY(rs_paddle_flatten_job(&arguments, file, arena, err));
+    r.arguments = arguments;
     RS_JSON_EACH (member, arguments)
         if (!depends_on_others(member.key) && take_argument(&r, member.key, member.value) != RS_OK)
             return rs_wrap(err, "%s: \"%s\"", options->args, member.key);
@@ -301,8 +352,15 @@ rs_status rs_train_options_read_arguments(rs_train_options *options, rs_arena *a
         if (depends_on_others(member.key) &&
             take_dependent_argument(&r, member.key, member.value) != RS_OK)
             return rs_wrap(err, "%s: \"%s\"", options->args, member.key);
-    RS_TRY(reconcile(&r, arguments));
-    RS_TRY(rs_text_check(&r.ignored, err));
+    RS_TRY(reconcile(&r));
+    if (r.replaced.size > 0 && !options->data)
+        return rs_fail(err, RS_EUSAGE,
+                       "%s: the trainer does not read Paddle's data set (%s); give its tokens as "
+                       "--data",
+                       options->args, r.replaced.bytes);
+    if (r.replaced.size > 0)
+        RS_TRY(rs_add_notice(options, arena, err, "--data replaces these keys of --args: %s",
+                             r.replaced.bytes));
     if (r.ignored.size == 0)
         return RS_OK;
     return rs_add_notice(options, arena, err, "keys of --args that have no effect: %s",

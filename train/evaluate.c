@@ -82,11 +82,12 @@ static rs_status describe_model(evaluator *e, rs_error *err) {
 
 static rs_status check_text(const evaluator *e, rs_error *err) {
     const rs_train_options *o = e->options;
-    rs_tokenizer tokenizer = {0};
+    rs_tokenizer tokenizer;
     json_object *report;
     rs_disk *disk;
     RS_TRY(rs_parse_report(&report, rs_checkpoint_report(e->checkpoint), e->arena, err));
     RS_TRY(rs_disk_new(&disk, &rs_posix_io, e->arena, err));
+    RS_TRY(rs_tokenizer_init(&tokenizer, o->tokenizer, disk, e->arena, err));
     /* The report's path is that of the save, if --model is a run's folder. */
     const char *const places[] = {rs_json_string(rs_json_get(report, "path")), o->model, o->config};
     for (size_t i = 0; i < RS_COUNT(places); i++)

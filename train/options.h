@@ -50,6 +50,7 @@ extern const rs_option rs_train_option_table[];
 /* A setting without a default is zero until it is given. Choices are numbers. */
 typedef struct rs_train_options {
     const char *model, *data, *output, *resume, *args;
+    const char *tokenizer; /* has no flag: one that --args names, if that is not the model's */
     int64_t steps, stop_at;
     rs_names drops; /* lists with commas */
     bool fresh_optimizer, fresh_weights, bytes;

@@ -64,6 +64,23 @@ static rs_status keep_job_layout(rs_save_config *save_config, const rs_opened *s
     return rs_arena_printf(&save_config->dialect, arena, err, "%s", source->dialect);
 }
 
+/* A tokenizer that --args names takes the place of the model's, as in Paddle's saves. */
+static rs_status keep_files(rs_train_context *t, const rs_start *start, rs_arena *scratch,
+                            rs_error *err) {
+    const rs_tokenizer *tokenizer = &start->tokenizer;
+    const char *folder = tokenizer->folder ? tokenizer->folder : tokenizer->config_folder;
+    if (tokenizer->name && !tokenizer->is_named_folder)
+        RS_TRY(rs_add_notice(t->options, t->arena, err,
+                             "the saves lack the tokenizer that --args names, since %s is no "
+                             "folder with one",
+                             tokenizer->name));
+    if (start->source)
+        RS_TRY(rs_save_config_keep_model_files(&t->save_config, start->source,
+                                               !tokenizer->is_named_folder, t->arena, err));
+    return folder ? rs_save_config_keep_tokenizer(&t->save_config, folder, t->arena, scratch, err)
+                  : RS_OK;
+}
+
 static rs_status plan_saves(rs_train_context *t, const rs_start *start, rs_arena *scratch,
                             rs_error *err) {
     rs_train_options *o = t->options;
@@ -95,12 +112,7 @@ static rs_status plan_saves(rs_train_context *t, const rs_start *start, rs_arena
     RS_EACH (note, notes)
         RS_TRY(rs_add_notice(o, t->arena, err, "--save-format %s, at step %" PRId64 ": %s",
                              o->save_format, last.steps, *note));
-    if (start->source)
-        RS_TRY(rs_save_config_keep_model_files(&t->save_config, start->source, t->arena, err));
-    const rs_tokenizer *tokenizer = &start->tokenizer;
-    const char *folder = tokenizer->folder ? tokenizer->folder : tokenizer->config_folder;
-    return folder ? rs_save_config_keep_tokenizer(&t->save_config, folder, t->arena, scratch, err)
-                  : RS_OK;
+    return keep_files(t, start, scratch, err);
 }
 
 static rs_status open_data(rs_train_context *t, const rs_start *start, rs_error *err) {

@@ -61,6 +61,15 @@ rs_status rs_tokenizer_find(rs_tokenizer *tokenizer, const char *path, rs_disk *
     return find_file(&tokenizer->config_folder, folder, "tokenizer_config.json", disk, arena, err);
 }
 
+rs_status rs_tokenizer_init(rs_tokenizer *out, const char *name, rs_disk *disk, rs_arena *arena,
+                            rs_error *err) {
+    *out = (rs_tokenizer){0};
+    RS_TRY(rs_tokenizer_find(out, name, disk, arena, err));
+    out->is_named_folder = out->folder != NULL;
+    out->name = out->folder ? out->folder : name;
+    return RS_OK;
+}
+
 /* ---- Refusing text. ---- */
 
 /* A tokenizer.json is used as it is: transformers rebuilds some, and then splits text otherwise. */
@@ -87,7 +96,7 @@ static rs_status put_command(rs_text *text, const rs_data *data, const char *fol
 
 rs_status rs_tokenizer_check_data(const rs_tokenizer *tokenizer, const rs_data *data,
                                   bool may_know_words, rs_arena *arena, rs_error *err) {
-    const char *folder = tokenizer->folder;
+    const char *folder = tokenizer->name ? tokenizer->name : tokenizer->folder;
     bool has_words =
         (tokenizer->config_folder || may_know_words) && data->vocabulary > MAX_BYTE_VOCABULARY;
     if (!rs_data_is_text(data) || !(folder || has_words))

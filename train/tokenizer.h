@@ -6,12 +6,16 @@
 #include "data.h"
 #include "store/file.h"
 
-/* Zero before the first search. */
 typedef struct rs_tokenizer {
     const char *folder;        /* with a vocabulary file, or NULL */
     const char *config_folder; /* with a tokenizer_config.json, or NULL */
+    const char *name;     /* of one that replaces the model's: a folder, a hub's name, or NULL */
+    bool is_named_folder; /* that name is `folder` */
 } rs_tokenizer;
 
+/* Comes before any search. `name` may be NULL. */
+rs_status rs_tokenizer_init(rs_tokenizer *out, const char *name, rs_disk *disk, rs_arena *arena,
+                            rs_error *err);
 /* Looks in a folder, beside a config.json, or beside a checkpoint's one file if a config.json lies
  * there too. `path` may be NULL. What an earlier search found stays. */
 rs_status rs_tokenizer_find(rs_tokenizer *tokenizer, const char *path, rs_disk *disk,

@@ -1,12 +1,13 @@
-"""A key of --args is honoured, refused, or known not to change what is trained."""
+"""A key of --args is honoured, replaced by --data, refused, or known not to change the run."""
 
 import json
 import math
+import subprocess
 
 import pytest
 
 from support.program import convert
-from support.training import refusal, train, write_config
+from support.training import TEXT, TRAINER, evaluation, refusal, train, write_config
 
 BASE = {"max_steps": 6, "learning_rate": 0.01, "global_batch_size": 2}
 
@@ -85,6 +86,12 @@ def test_switches_and_limits_are_honoured(given):
         {"skip_data_intervals": [[1, 2]]},
         {"ignore_data_skip": True},
         {"split": "949,50,1"},
+        {"dataloader_drop_last": True},
+        {"same_data": False},
+        {"use_global_causal_attn": False},
+        {"save_hf_steps": 2},
+        {"flash_device_save_steps": 2},
+        {"past_index": 0},
         {"zcc_save_ema_coef": 0.99},
         {"freeze_config": "freeze_vision"},
         {"save_strategy": "epoch"},
@@ -106,9 +113,85 @@ def test_keys_of_another_run_are_refused(given, arguments):
     assert f'"{list(arguments)[-1]}"' in refusal(*given(arguments))
 
 
+@pytest.mark.parametrize(
+    ("arguments", "samples"),
+    [
+        ({"stage": "PT", "packing": False}, "whole documents"),
+        ({"packing": True, "truncate_packing": False}, "whole documents"),
+        ({"autoregressive": False}, "whole documents"),
+        ({"src_length": 4}, "prompts and answers"),
+        ({"zero_padding": True}, "prompts and answers"),
+        ({"dataset_type": "map", "template": "qwen3"}, "prompts and answers"),
+    ],
+    ids=str,
+)
+def test_other_kinds_of_samples_are_refused(given, arguments, samples):
+    message = refusal(*given(arguments))
+    assert f'"{list(arguments)[-1]}"' in message
+    assert samples in message
+
+
+@pytest.mark.parametrize(
+    ("arguments", "replaced", "idle"),
+    [
+        (
+            {"input_dir": "0.3 a 0.7 b", "split": "1,0,0", "data_impl": "mmap"},
+            "input_dir",
+            "data_impl",
+        ),
+        ({"dataset_type": "pretrain", "packing": False}, "dataset_type", "packing"),
+        (
+            {"train_dataset_path": "a.jsonl", "mix_strategy": "concat", "packing": True}
+            | {"use_global_causal_attn": True, "template": "qwen3", "stage": "PT"},
+            "train_dataset_path, mix_strategy",
+            "template",
+        ),
+    ],
+)
+def test_data_replaces_the_data_set(given, tmp_path, arguments, replaced, idle):
+    run = train(*given(arguments), "--seq-len 8")
+    assert f"--data replaces these keys of --args: {replaced}\n" in run.stderr
+    assert f"no effect: {idle}\n" in run.stderr
+    assert run.curve == train(tmp_path / "plain", *given({})[1:], "--seq-len 8").curve
+
+
+def test_a_data_set_is_not_read_without_data(given):
+    output, *flags = given({"input_dir": "tokens"})
+    command = [TRAINER, "--output", output, *flags]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 2
+    assert "(input_dir); give its tokens as --data" in result.stderr
+
+
+def test_a_named_tokenizer_takes_the_place_of_the_models(given, tmp_path):
+    model = convert(train(*given({}), "--seq-len 8").last, tmp_path / "model", "--to", "hf")
+    (model / "tokenizer.model").write_text("the model's")
+    named = tmp_path / "named"
+    named.mkdir()
+    (named / "tokenizer.json").write_text("{}")
+    flags = *given({"tokenizer_name_or_path": str(named)})[3:], "--seq-len 8"
+    advice = f"{named}/tokenizer.json {TEXT}"
+    assert advice in refusal(tmp_path / "next", "--model", model, *flags)
+    assert advice in evaluation(model, TEXT, *flags).stderr
+    run = train(tmp_path / "next", "--model", model, *flags, "--bytes")
+    assert [path.name for path in run.last.glob("tokenizer*")] == ["tokenizer.json"]
+
+
+def test_text_is_refused_for_a_tokenizer_on_a_hub(given):
+    flags = *given({"tokenizer_name_or_path": "org/words"}), "--seq-len 8"
+    assert f" org/words {TEXT} " in refusal(*flags)
+    assert "the saves lack the tokenizer" in train(*flags, "--bytes").said
+
+
+def test_model_replaces_both_names_of_the_files_model(given):
+    names = {"model_name_or_path": "org/model", "tokenizer_name_or_path": "org/model"}
+    assert "tokenizer" not in train(*given(names), "--seq-len 8").said
+
+
 def test_what_the_trainer_lacks_may_be_off(given):
     arguments = {"fp16": False, "freeze_config": "", "skip_data_intervals": [], "split": None}
     arguments |= {"tie_word_embeddings": None, "tensor_parallel_config": None, "do_eval": False}
+    arguments |= {"zero_padding": False, "packing": None, "input_dir": None, "save_hf_steps": -1}
     arguments |= {"ignore_load_lr_and_optim": True}  # idle, with nothing to resume
     assert "keys of --args" not in train(*given(arguments), "--seq-len 8 --stop-at 1").said
 

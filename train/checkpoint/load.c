@@ -171,14 +171,17 @@ rs_status rs_start_find(rs_start *out, const rs_train_options *options, rs_group
     finder f = {.start = out, .options = options, .disk = disk, .arena = arena, .err = err};
     char chosen[PATH_MAX] = "";
     *out = (rs_start){.own_step = -1};
-    RS_TRY(rs_agree(world, options->model ? open_model(&f, options->model) : RS_OK, err));
+    rs_status status = rs_tokenizer_init(&out->tokenizer, options->tokenizer, disk, arena, err);
+    if (status == RS_OK && options->model)
+        status = open_model(&f, options->model);
+    RS_TRY(rs_agree(world, status, err));
     RS_TRY(rs_broadcast_status(world, world->rank == 0 ? choose(&f) : RS_OK, err));
     if (out->is_resume)
         snprintf(chosen, sizeof chosen, "%s", out->source->path);
     rs_broadcast_bytes(world, chosen, sizeof chosen, 0);
     rs_broadcast_bytes(world, &out->own_step, sizeof out->own_step, 0);
     rs_broadcast_bytes(world, &out->highest_step, sizeof out->highest_step, 0);
-    rs_status status = world->rank != 0 && *chosen ? open_checkpoint(&f, chosen) : RS_OK;
+    status = world->rank != 0 && *chosen ? open_checkpoint(&f, chosen) : RS_OK;
     return rs_agree(world, status == RS_OK ? check_found(out, options, err) : status, err);
 }
 

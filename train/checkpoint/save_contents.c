@@ -16,10 +16,10 @@ static rs_status add_file(char **bytes, rs_save_config *save_config, const char 
 }
 
 rs_status rs_save_config_keep_model_files(rs_save_config *save_config, const rs_opened *source,
-                                          rs_arena *arena, rs_error *err) {
+                                          bool with_tokenizer, rs_arena *arena, rs_error *err) {
     RS_EACH (file, source->files) {
         char *bytes;
-        if (!file->is_of_model)
+        if (!file->is_of_model || (!with_tokenizer && rs_is_tokenizer_file(file->name)))
             continue;
         RS_TRY(add_file(&bytes, save_config, file->name, file->size, arena, err));
         RS_TRY(rs_checkpoint_read_file(bytes, file->size, source->checkpoint, file->name, err));

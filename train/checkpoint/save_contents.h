@@ -20,7 +20,7 @@ typedef struct rs_save_config {
 
 /* Keeps copies of a source's model files, since --keep may delete it. */
 rs_status rs_save_config_keep_model_files(rs_save_config *save_config, const rs_opened *source,
-                                          rs_arena *arena, rs_error *err);
+                                          bool with_tokenizer, rs_arena *arena, rs_error *err);
 /* The same for the files of a tokenizer in `folder`, but for those that it has already. */
 rs_status rs_save_config_keep_tokenizer(rs_save_config *save_config, const char *folder,
                                         rs_arena *arena, rs_arena *scratch, rs_error *err);
