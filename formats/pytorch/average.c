@@ -32,11 +32,7 @@ rs_status rs_tree_find_lightning_average(rs_tree_reader *r) {
         has_callback |= rs_starts_with(entry->key, RS_LIGHTNING_TRAINED ".");
     if (!has_callback)
         return find_averaged_child(r);
-    if (r->source->options->skips_optimizer)
-        return rs_note(&r->source->notes, r->err,
-                       "the weights are the average, as in load_from_checkpoint; "
-                       "--model-root " RS_LIGHTNING_TRAINED " takes the trained ones");
-    r->average = r->model;
+    r->average = r->source->options->skips_optimizer ? NULL : r->model;
     r->model = RS_LIGHTNING_TRAINED ".";
     return RS_OK;
 }
