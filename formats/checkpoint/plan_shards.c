@@ -82,10 +82,12 @@ static rs_status fail_without_rules(const rs_plan *target, rs_error *err) {
     return rs_advise(err, "}");
 }
 
-static rs_status add_whole_shards(rs_metadata *metadata, size_t index, rs_error *err) {
+static rs_status add_whole_shards(rs_metadata *metadata, size_t index, bool is_buffer,
+                                  rs_error *err) {
     const rs_param *param = &metadata->model.params.items[index];
     rs_shard shard;
     RS_TRY(rs_shard_whole(&shard, param->name, &metadata->model, index, metadata->arena, err));
+    shard.is_buffer = is_buffer;
     RS_PUSH(metadata->layout.shards, shard, metadata->arena, err);
     shard.is_alias = true;
     RS_EACH (alias, param->aliases) {
@@ -113,6 +115,11 @@ static rs_status add_opaque_shards(rs_plan *target, const rs_format *format, con
                        (is_neutral || (rs_same(framework, from->framework) && keeps_names &&
                                        rs_same(from->dialect, metadata->layout.dialect)));
     size_t opaque = 0;
+    bool *is_buffer; /* (parameters); without a rule, only the source's files tell */
+    RS_NEW(is_buffer, metadata->model.params.count, target->scratch, err);
+    RS_EACH (shard, from->shards)
+        if (shard->is_buffer && rs_same(target->source->format, metadata->format))
+            is_buffer[shard->boxes.items[0].param] = true;
     for (size_t index = 0; index < metadata->model.params.count; index++) {
         const rs_param *param = &metadata->model.params.items[index];
         if (!lacks_rule(&metadata->model, param))
@@ -120,7 +127,7 @@ static rs_status add_opaque_shards(rs_plan *target, const rs_format *format, con
         if (!is_storable || (param->is_opaque && !is_whole) ||
             (!param->is_opaque && !rs_same(framework, RS_LOGICAL)))
             return fail_without_rules(target, err);
-        RS_TRY(add_whole_shards(metadata, index, err));
+        RS_TRY(add_whole_shards(metadata, index, is_buffer[index], err));
         opaque += param->is_opaque;
     }
     if (opaque == 0)
