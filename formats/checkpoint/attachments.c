@@ -69,6 +69,10 @@ static const file_kind of_one_rank = {
     .is_portable = true,
 };
 
+/* Where jobs put a second model, a value head or a projector. */
+#define OTHER_WEIGHTS                                                                              \
+    "*.safetensors *_model_[0-9]*.bin value_head.* mm_projector.* non_lora_trainables.*"
+
 /* Folders of other tools, which are no part of a checkpoint wherever they lie. */
 #define TOOL_FOLDERS "*.partial .git .cache"
 
@@ -105,6 +109,8 @@ void rs_attachments_to_json(rs_json_writer *json, const char *key, const rs_meta
             rs_json_put_string(json, "state", attachment->state);
         if (attachment->ranks)
             rs_json_put_string(json, "ranks", attachment->ranks);
+        if (attachment->random_states_for)
+            rs_json_put_string(json, "random_states_for", attachment->random_states_for);
         rs_json_end_object(json);
     }
     rs_json_end_object(json);
@@ -118,6 +124,7 @@ bool rs_attachment_from_json(rs_attachment *attachment, const json_object *descr
         attachment->belonging = belonging;
         attachment->state = rs_json_string(rs_json_get(entry, "state"));
         attachment->ranks = rs_json_string(rs_json_get(entry, "ranks"));
+        attachment->random_states_for = rs_json_string(rs_json_get(entry, "random_states_for"));
         return true;
     }
     return false;
@@ -131,6 +138,13 @@ rs_status rs_attachment_read(const char **out, const rs_attachment *attachment, 
     *out = bytes;
     RS_TRY(rs_checksums_compare_range(file, 0, file->size, err));
     return rs_file_read(bytes, file, 0, file->size, err);
+}
+
+bool rs_attachment_has_weights(const rs_attachment *attachment) {
+    if (strchr(attachment->name, '/'))
+        return attachment->belonging == RS_OF_MODEL &&
+               matches("*.safetensors *model.bin", attachment->name);
+    return attachment->belonging == RS_OF_USER && matches(OTHER_WEIGHTS, attachment->name);
 }
 
 bool rs_is_editable(const rs_source *source, const char *name) {

@@ -149,6 +149,10 @@ rs_status rs_plan_check_losses(rs_plan *target, rs_error *err) {
     RS_EACH (state, target->source->extra_states)
         if (!rs_plan_keeps(target, state->name))
             RS_TRY(lose_declared(target, *state, err));
+    return rs_plan_refuse_losses(target, err);
+}
+
+rs_status rs_plan_refuse_losses(rs_plan *target, rs_error *err) {
     bool is_refused = false;
     bool drops_optimizer = rs_request_drops(target->request, RS_STATE_OPTIMIZER);
     RS_EACH (loss, target->report.losses) {

@@ -2,6 +2,7 @@
 #include "checkpoint/model_config.h"
 
 #define DEEPEST_NESTING 3
+#define HEAD_COUNTS "*attention_heads *num_heads n_head n_heads"
 
 /* Sizes that decide how stored tensors are cut and fused. Some leave no trace in any shape, so a
  * wrong one would scramble values unnoticed. The vocabulary is not among them, as jobs pad it. */
@@ -79,6 +80,38 @@ static rs_status check_same_sizes(const json_object *config, const json_object *
     return RS_OK;
 }
 
+/* The number of key and value heads shows in shapes, once that of all heads is the same. */
+static rs_status check_same_heads(const json_object *config, const json_object *saved, int depth,
+                                  rs_error *err) {
+    RS_JSON_EACH (member, config) {
+        const json_object *other = rs_json_get(saved, member.key);
+        int64_t ours;
+        int64_t theirs;
+        if (!other && rs_matches_any("n_head num_attention_heads", member.key, 0))
+            other = rs_json_get(saved,
+                                rs_same(member.key, "n_head") ? "num_attention_heads" : "n_head");
+        if (rs_matches_any(HEAD_COUNTS, member.key, 0) && rs_json_integer(&ours, member.value) &&
+            rs_json_integer(&theirs, other) && ours != theirs)
+            return rs_fail(err, RS_EUSAGE,
+                           "%s is %" PRId64 ", but the checkpoint was saved with %" PRId64,
+                           member.key, ours, theirs);
+        if (depth < DEEPEST_NESTING && rs_ends_with(member.key, "_config") &&
+            check_same_heads(member.value, other, depth + 1, err) != RS_OK)
+            return rs_wrap(err, "%s", member.key);
+    }
+    return RS_OK;
+}
+
+rs_status rs_config_check_heads(const json_object *config, const json_object *saved,
+                                rs_error *err) {
+    const json_object *text = rs_json_get(config, "text_config");
+    const json_object *saved_text = rs_json_get(saved, "text_config");
+    /* One side may be the language model of the other. */
+    if (!text != !saved_text)
+        return check_same_heads(text ? text : config, saved_text ? saved_text : saved, 0, err);
+    return check_same_heads(config, saved, 0, err);
+}
+
 static rs_status load(json_object **out, rs_source *source, const char *path, rs_error *err) {
     rs_file *file;
     RS_TRY(rs_file_open(&file, source->disk, path, err));
@@ -144,7 +177,8 @@ static rs_status find_own(json_object **out, rs_source *source, json_object *des
 
 static rs_status check_given(const json_object *given, const json_object *own,
                              const rs_source *source, rs_error *err) {
-    if (check_same_sizes(given, own, 0, err) == RS_OK)
+    if ((source->options->replaces_own_config ? rs_config_check_heads(given, own, err)
+                                              : check_same_sizes(given, own, 0, err)) == RS_OK)
         return RS_OK;
     rs_error_prefix(err, "--config %s contradicts the config of %s", source->options->config_path,
                     source->metadata->path);

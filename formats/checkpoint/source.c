@@ -272,7 +272,7 @@ rs_status rs_metadata_adopt_config(rs_metadata *metadata, json_object *config,
 rs_status rs_source_adopt_outer_config(rs_source *source, rs_error *err) {
     rs_metadata *metadata = source->metadata;
     json_object *config = NULL;
-    if (!metadata->model.config && !source->manifest)
+    if (!metadata->model.config && !source->manifest && !source->options->ignores_family)
         RS_TRY(rs_source_neighbouring_config(&config, source, "../config.json", err));
     if (!config)
         return RS_OK;

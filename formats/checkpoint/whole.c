@@ -82,7 +82,9 @@ rs_status rs_whole_bind(rs_source *source, const char *description,
         tied.same_as = rs_json_string(alias.value);
         RS_PUSH(*stored_tensors, tied, metadata->arena, err);
     }
-    return rs_bind(rs_source_binding(source, NULL), stored_tensors, err);
+    rs_binding binding = rs_source_binding(source, NULL);
+    binding.keeps_dropped = false; /* these formats store the logical tensors */
+    return rs_bind(binding, stored_tensors, err);
 }
 
 rs_status rs_whole_add(rs_source *source, const rs_stored_array *stored, rs_error *err) {

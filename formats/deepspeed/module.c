@@ -194,7 +194,9 @@ static rs_status bind_module(module *m) {
         RS_TRY(read_shapes(m, rs_py_get(r->model.root, "frozen_param_shapes"), false));
     read_ties_and_buffers(m);
     RS_TRY(check_placeholders(m));
-    RS_TRY(rs_bind(rs_source_binding(r->folder.source, RS_CANONICAL), &m->stored, r->err));
+    rs_binding binding = rs_source_binding(r->folder.source, RS_CANONICAL);
+    binding.carries_unbound = true;
+    RS_TRY(rs_bind(binding, &m->stored, r->err));
     for (size_t i = 0; i < rs_py_length(buffers); i++)
         RS_TRY(list_buffer(m, rs_py_at(buffers, i)));
     return RS_OK;

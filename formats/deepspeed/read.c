@@ -296,7 +296,7 @@ const rs_format rs_format_deepspeed = {
     .name = "deepspeed",
     .framework = RS_CANONICAL,
     .parallelism = RS_HAS_SHARDING,
-    .capabilities = RS_HAS_FLAT_BUFFERS | RS_HOLDS_WRAPPED_ADAPTERS,
+    .capabilities = RS_HAS_FLAT_BUFFERS | RS_HOLDS_WRAPPED_ADAPTERS | RS_LISTS_ITS_TENSORS,
     .strategy_words = rs_zero_stages,
     .file_names =
         {

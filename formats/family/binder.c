@@ -17,7 +17,8 @@ typedef struct binder {
     rs_names plain_names;
     const rs_recipes *recipes;     /* the layout's; empty without a family */
     size_t members[RS_MAX_STACKS]; /* of each optional stack that the files have */
-    size_t dropped;
+    bool binds_dropped;
+    bool reports_dropped; /* until the first one is reported */
     bool trains_all_rows;
     rs_indices items; /* for each shard, its place in the pipeline, or RS_NONE */
     rs_arena *scratch;
@@ -454,12 +455,15 @@ static rs_status bind_opaque(rs_shard *shard, binder *b, const rs_stored_tensor 
 static rs_status bind_one(binder *b, rs_stored_tensor *tensor) {
     rs_metadata *metadata = b->metadata;
     tensor->shard = RS_NONE;
-    if (rs_map_get(&b->recipes->dropped, tensor->name) != RS_NONE)
-        return b->dropped++ ? RS_OK
-                            : rs_note(b->notes, b->err,
-                                      "dropped '%s' and its like in other layers: the model "
-                                      "rebuilds these buffers, or never reads them",
-                                      tensor->name);
+    if (!b->binds_dropped && rs_map_get(&b->recipes->dropped, tensor->name) != RS_NONE) {
+        if (!b->reports_dropped)
+            return RS_OK;
+        b->reports_dropped = false;
+        return rs_note(b->notes, b->err,
+                       "dropped '%s' and its like in other layers: the model rebuilds these "
+                       "buffers, or never reads them",
+                       tensor->name);
+    }
     const rs_recipe *recipe = find_recipe(b->recipes, &metadata->layout.topology, tensor);
     const rs_shard *original =
         tensor->same_as ? find_in_cell(b, tensor, tensor->cell, tensor->same_as) : NULL;
@@ -566,6 +570,8 @@ static rs_status bind_all(rs_binding binding, rs_stored_tensors *stored, rs_aren
     rs_stored_tensors stored_tensors = {0};
     binder b = {.metadata = metadata,
                 .notes = binding.notes,
+                .binds_dropped = binding.keeps_dropped && !binding.carries_unbound,
+                .reports_dropped = !binding.keeps_dropped,
                 .trains_all_rows = binding.trains_all_rows,
                 .stored_tensors = &stored_tensors,
                 .scratch = scratch,

@@ -279,7 +279,7 @@ static rs_status plan_files(rs_plan *target, rs_error *err) {
 const rs_format rs_format_hf = {
     .name = "hf",
     .framework = FRAMEWORK,
-    .capabilities = RS_WEIGHTS_ONLY | RS_MERGES_ADAPTERS | RS_HOLDS_FP8,
+    .capabilities = RS_WEIGHTS_ONLY | RS_MERGES_ADAPTERS | RS_HOLDS_FP8 | RS_LISTS_ITS_TENSORS,
     .options = option_table,
     .options_size = sizeof(hf_options),
     .file_names =

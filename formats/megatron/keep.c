@@ -382,5 +382,11 @@ rs_status rs_megatron_keep(rs_megatron_reader *r) {
     rs_json_end_object(&index);
     RS_TRY(attach(r, RS_MEGATRON_KEPT RS_MEGATRON_INDEX, &text));
     RS_TRY(attach(r, RS_MEGATRON_KEPT RS_MEGATRON_OBJECTS, &r->object_bytes));
+    bool has_random = r->omits_random;
+    RS_EACH (object, r->objects)
+        has_random |= rs_megatron_is_random(object->key);
+    if (has_random)
+        metadata->attachments.items[metadata->attachments.count - 1].random_states_for =
+            RS_MEGATRON;
     return rs_megatron_has_placeholder(r->state) ? RS_OK : keep_common(r);
 }

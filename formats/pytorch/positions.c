@@ -66,7 +66,8 @@ static rs_status list_candidates(matcher *m, const rs_recipes *recipes) {
                                   : rs_param_order(&metadata->model, index);
         if (is_listed[index] || !is_float || (order == RS_NONE && !param->is_opaque) ||
             metadata->layout.shards.items[weight->shard].is_buffer ||
-            rs_matches_any(buffers, weight->name, 0))
+            rs_matches_any(buffers, weight->name, 0) ||
+            rs_map_get(&rs_layout_recipes(&metadata->layout)->dropped, param->name) != RS_NONE)
             continue;
         is_listed[index] = true;
         trainable next = {.weight = weight,

@@ -81,7 +81,9 @@ rs_status rs_tree_read_model(rs_tree_reader *r) {
     binding.unwraps_runtime = true; /* as get_state_dict does */
     /* A model in safetensors was written by save_pretrained, so its names are an export's. */
     const char *format = r->metadata->format;
-    if (rs_profile_container(r->profile, RS_PART_MODEL) == RS_IN_SAFETENSORS)
+    bool is_export = rs_profile_container(r->profile, RS_PART_MODEL) == RS_IN_SAFETENSORS;
+    binding.carries_unbound = !is_export && !rs_same(format, RS_VERL_FORMAT);
+    if (is_export)
         r->metadata->format = RS_CANONICAL;
     RS_TRY(rs_bind(binding, &r->stored_tensors, r->err));
     r->metadata->format = format;

@@ -22,7 +22,8 @@
 
 #include "profiles.h"
 
-#define RS_TREE_CAPABILITIES (RS_HOLDS_WRAPPED_ADAPTERS | RS_HOLDS_REDUCED_SLOTS | RS_HOLDS_EMA)
+#define RS_TREE_CAPABILITIES                                                                       \
+    (RS_HOLDS_WRAPPED_ADAPTERS | RS_HOLDS_REDUCED_SLOTS | RS_HOLDS_EMA | RS_LISTS_ITS_TENSORS)
 #define RS_TREE_TIES "tied" /* in reshard.json: the owner of each alias */
 #define RS_TREE_STEP_COUNTS "step-counts"
 #define RS_TREE_AVERAGE_WORDS "ema swa"

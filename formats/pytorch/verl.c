@@ -114,7 +114,7 @@ const rs_format rs_format_verl = {
     .name = RS_VERL_FORMAT,
     .framework = RS_CANONICAL,
     .parallelism = RS_HAS_SHARDING,
-    .capabilities = RS_HOLDS_WRAPPED_ADAPTERS,
+    .capabilities = RS_HOLDS_WRAPPED_ADAPTERS | RS_LISTS_ITS_TENSORS,
     .strategy_words = strategy_words,
     .file_names =
         {

@@ -1,6 +1,7 @@
 /* What the report says of a state tree: how its job resumes, and what that job must do. */
 #include "writer.h"
 
+#include "checkpoint/attachments.h"
 #include "checkpoint/losses.h"
 
 #include <stdio.h>
@@ -131,10 +132,12 @@ static void report_load_call(rs_tree_writer *w) {
 }
 
 /* One file has no room for others. Those that hold state are declared, and so refused. An unknown
- * file may hold state too, so only an export leaves it behind unasked. */
+ * file may hold state too, so only an export leaves it behind unasked, and none leaves weights. */
 static rs_status report_files_left(rs_plan *target, rs_error *err) {
+    RS_TRY(rs_plan_note_random_states(target, err));
     RS_EACH (attachment, target->source->attachments)
-        if (attachment->belonging == RS_OF_USER && !attachment->state && !target->is_export)
+        if (!attachment->state && (rs_attachment_has_weights(attachment) ||
+                                   (attachment->belonging == RS_OF_USER && !target->is_export)))
             return rs_plan_lose(target, RS_STATE_FILES, err,
                                 "files such as %s, as the target is one file", attachment->name);
     RS_EACH (attachment, target->source->attachments)

@@ -335,10 +335,67 @@ static rs_status read_once(rs_source *source, const char *path, rs_arena *arena,
     return status;
 }
 
+rs_status rs_metadata_open_alone(rs_metadata **out, const char *file_path,
+                                 const rs_open_options *options, rs_disk *disk, rs_arena *arena,
+                                 rs_error *err) {
+    rs_source source = {.disk = disk, .options = options};
+    const char *slash = strrchr(file_path, '/');
+    const char *folder;
+    const rs_format *format;
+    size_t kept = 0;
+    RS_TRY(rs_path_parent(&folder, file_path, arena, err));
+    RS_TRY(rs_source_begin(&source, folder, arena, err));
+    bool is_of_adapters = rs_file_has_role(rs_formats, file_path, RS_FILE_ADAPTERS);
+    RS_EACH (name, source.names)
+        if (rs_same(*name, slash ? slash + 1 : file_path) ||
+            (is_of_adapters && rs_file_has_role(rs_formats, *name, RS_FILE_ADAPTER_CONFIG)))
+            source.names.items[kept++] = *name;
+    source.names.count = kept;
+    RS_TRY(detect(&format, &source, err));
+    *out = format ? source.metadata : NULL;
+    return format ? read_metadata(&source, format, err) : RS_OK;
+}
+
+/* A script may replace a head or remove layers, and leave the config as it was. If files that list
+ * all their tensors are sound without the config's family, then only the config is wrong. Gives
+ * `status` otherwise. */
+static rs_status blame_config(rs_source *source, const char *path, rs_status status,
+                              rs_error *err) {
+    const rs_open_options *options = source->options;
+    const rs_metadata *metadata = source->metadata;
+    const rs_format *format;
+    rs_error failure;
+    if (status != RS_ECORRUPT || !metadata || !metadata->model.family || options->config_path ||
+        options->rules_path || metadata->model.config == options->fallback_config ||
+        rs_format_named(&format, metadata->format, &failure) != RS_OK ||
+        !rs_format_can(format, RS_LISTS_ITS_TENSORS))
+        return status;
+    rs_open_options as_stored = *options;
+    as_stored.ignores_family = true;
+    as_stored.faults = NULL;
+    rs_source second = {.disk = source->disk, .options = &as_stored};
+    rs_arena scratch = {0};
+    source->has_unfit_config = read_once(&second, path, &scratch, &failure) == RS_OK;
+    rs_arena_free(&scratch);
+    if (!source->has_unfit_config)
+        return status;
+    /* A reader's advice, after the semicolon, is for damage. */
+    failure = *err;
+    const char *cause = failure.message;
+    if (rs_starts_with(cause, metadata->path) &&
+        rs_starts_with(cause + strlen(metadata->path), ": "))
+        cause += strlen(metadata->path) + strlen(": ");
+    return rs_fail(err, RS_EUSAGE,
+                   "%s is not the model that its config describes (%.*s), as when a script changes "
+                   "a model after building it. Give the saved model's --config; with a "
+                   "\"model_type\" of no built-in family, tensors are taken as they are stored",
+                   metadata->path, (int)strcspn(cause, ";"), cause);
+}
+
 /* What stops the first reading may lie in the optimizer alone. A second one without it tells. */
 rs_status rs_source_read(rs_source *source, const char *path, rs_arena *arena, rs_error *err) {
     const rs_open_options *options = source->options;
-    rs_status status = read_once(source, path, arena, err);
+    rs_status status = blame_config(source, path, read_once(source, path, arena, err), err);
     bool may_skip =
         options->wants_weights_only || (options->may_skip_optimizer && status == RS_EUNSUPPORTED);
     if (!may_skip || (status != RS_EUNSUPPORTED && status != RS_ECORRUPT))
@@ -350,7 +407,8 @@ rs_status rs_source_read(rs_source *source, const char *path, rs_arena *arena, r
     skipping->faults = NULL;
     rs_error first = *err;
     rs_source second = {.disk = source->disk, .options = skipping};
-    rs_status retried = read_once(&second, path, arena, err);
+    rs_status retried = blame_config(&second, path, read_once(&second, path, arena, err), err);
+    source->has_unfit_config = second.has_unfit_config;
     if (retried != RS_OK || !second.metadata->format)
         return retried == RS_OK || retried == status ? (*err = first).status : retried;
     *source = second;

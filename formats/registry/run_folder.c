@@ -279,7 +279,8 @@ static rs_status open_any(rs_source *out, const char *path, const rs_open_option
     return source.metadata->format ? RS_OK : rs_source_fail_unknown(&source, RS_EUSAGE, err);
 }
 
-/* A checkpoint is not damaged if it reads without the config and the rules that the user gave. */
+/* A checkpoint is not damaged if it reads without the config and the rules that the user gave. And
+ * if its own config does not fit its tensors, --config may contradict that. */
 rs_status rs_metadata_open(rs_metadata **out, const char *path, const rs_open_options *options,
                            rs_disk *disk, rs_arena *arena, rs_error *err) {
     rs_source source;
@@ -287,7 +288,10 @@ rs_status rs_metadata_open(rs_metadata **out, const char *path, const rs_open_op
     *out = source.metadata;
     if (options->notes && source.metadata)
         *options->notes = source.notes;
-    if (status != RS_ECORRUPT || (!options->config_path && !options->rules_path))
+    bool may_contradict =
+        status == RS_EUSAGE && options->config_path && !options->replaces_own_config;
+    if (!may_contradict &&
+        (status != RS_ECORRUPT || (!options->config_path && !options->rules_path)))
         return status;
     rs_open_options own = *options;
     own.config_path = own.rules_path = NULL;
@@ -296,7 +300,14 @@ rs_status rs_metadata_open(rs_metadata **out, const char *path, const rs_open_op
     rs_error failure;
     rs_status alone = open_any(&source, path, &own, disk, &scratch, &failure);
     rs_arena_free(&scratch);
-    if (alone == RS_ECORRUPT || alone == RS_EIO || alone == RS_ENOMEM)
+    if (may_contradict && source.has_unfit_config) {
+        rs_open_options *replacing;
+        RS_NEW(replacing, 1, arena, err);
+        *replacing = *options;
+        replacing->replaces_own_config = true;
+        return rs_metadata_open(out, path, replacing, disk, arena, err);
+    }
+    if (may_contradict || alone == RS_ECORRUPT || alone == RS_EIO || alone == RS_ENOMEM)
         return status;
     err->status = RS_EUSAGE;
     return rs_wrap(err, "%s does not fit %s", options->rules_path ? "--rules" : "--config", path);

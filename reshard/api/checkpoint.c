@@ -84,7 +84,8 @@ static rs_status open_and_describe(rs_command *command) {
     open.wants_weights_only |= rs_request_drops(&command->options->request, RS_STATE_OPTIMIZER);
     rs_status status = rs_metadata_open(&checkpoint->metadata, path, &open, lasting.disk,
                                         lasting.arena, command->err);
-    if (status != RS_ECORRUPT || !opens_as_state_dict(checkpoint, path, open, &lasting))
+    if ((status != RS_ECORRUPT && status != RS_EUSAGE) ||
+        !opens_as_state_dict(checkpoint, path, open, &lasting))
         RS_TRY(status);
     RS_TRY(rs_note_unchecked(command, checkpoint->metadata));
     rs_report_metadata(command, checkpoint->metadata);

@@ -8,6 +8,7 @@
 #include "engine/conversion.h"
 #include "engine/masters.h"
 #include "engine/replace.h"
+#include "engine/weight_copies.h"
 #include "family/model_class.h"
 #include "store/folder.h"
 
@@ -29,6 +30,12 @@ static rs_status choose_format(rs_conversion *c, const rs_command *command) {
     if (!name)
         name = c->like ? c->like->format : c->source->format;
     return rs_format_named(&c->format, name, command->err);
+}
+
+/* Whether a target in the source's format is to have the source's own tensors. */
+static bool keeps_layout_of_source(const rs_options *options) {
+    return !options->like && !options->request.job.path && !options->request.dialect &&
+           !options->open.rules_path;
 }
 
 rs_status rs_command_read_job(rs_command *command, const rs_metadata *source) {
@@ -239,6 +246,15 @@ static void report(rs_command *command, const rs_conversion *c, needs needed, do
     rs_say_notes(command, &c->target.report.notes);
 }
 
+/* Whether it has parameters that the rules would drop. */
+static bool has_dropped_tensors(const rs_metadata *metadata) {
+    const rs_map *dropped = &rs_layout_recipes(&metadata->layout)->dropped;
+    RS_EACH (param, metadata->model.params)
+        if (rs_map_get(dropped, param->name) != RS_NONE)
+            return true;
+    return false;
+}
+
 rs_status rs_command_write(rs_command *command, const rs_metadata *source) {
     const rs_options *options = command->options;
     rs_error *err = command->err;
@@ -250,6 +266,7 @@ rs_status rs_command_write(rs_command *command, const rs_metadata *source) {
                        .can_continue = true};
     rs_open_options reopening = {.rules_path = options->open.rules_path,
                                  .fallback_config = source->model.config,
+                                 .keeps_dropped = has_dropped_tensors(source),
                                  .is_own_output = true};
     c.verify_with = options->verifies ? &reopening : NULL;
     RS_TRY(rs_path_trim(&c.destination, command->paths[1], command->arena, err));
@@ -274,8 +291,11 @@ rs_status rs_command_write(rs_command *command, const rs_metadata *source) {
     needs needed;
     RS_TRY(estimate_needs(&needed, &c, command));
     if (!options->is_dry_run) {
-        if (!c.policy.trusts_replicas && (!c.transport || c.transport->group.rank == 0))
+        if (!c.policy.trusts_replicas && (!c.transport || c.transport->group.rank == 0)) {
             RS_TRY(rs_sample_masters(source, &options->resources, err));
+            RS_TRY(rs_compare_weight_copies(&c, options->open.rules_path, command->disk,
+                                            &options->resources, err));
+        }
         RS_TRY(rs_conversion_run(&c, options->replaces, command->disk, &options->resources, err));
     }
     report(command, &c, needed, rs_seconds() - start);
@@ -291,6 +311,8 @@ static rs_status convert(rs_command *command) {
         RS_TRY(rs_format_named(&format, given->format, command->err));
     options.may_skip_optimizer = true;
     options.reads_no_tensors = given->is_dry_run;
+    options.target_format = named_format(given, command->paths[1]);
+    options.keeps_dropped = keeps_layout_of_source(given);
     options.wants_weights_only |= (format && rs_format_can(format, RS_WEIGHTS_ONLY)) ||
                                   rs_request_drops(&given->request, RS_STATE_OPTIMIZER);
     RS_TRY(rs_command_open_source(&source, command, command->paths[0], options));

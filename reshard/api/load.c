@@ -1,6 +1,8 @@
 /* rs_load: the steps that the ranks take together. After each they agree on its outcome, so that a
  * failure reaches all of them and none is left waiting. */
 #include "checkpoint.h"
+#include "checkpoint/losses.h"
+#include "checkpoint/model_config.h"
 #include "engine/masters.h"
 #include "load_checks.h"
 #include "load_match.h"
@@ -72,6 +74,18 @@ static rs_status report(job_load *load, rs_error *err) {
     return rs_text_check(&report->json, err);
 }
 
+/* Weights of the right shapes compute something else when they are divided into other heads. */
+static rs_status check_heads(const job_load *load, rs_error *err) {
+    const rs_checkpoint *checkpoint = load->checkpoint;
+    if (rs_request_drops(&load->options->request, RS_STATE_HEADS) ||
+        rs_config_check_heads(checkpoint->options.open.fallback_config,
+                              checkpoint->metadata->model.config, err) == RS_OK)
+        return RS_OK;
+    rs_error_prefix(err, "the model's config contradicts that of %s", checkpoint->metadata->path);
+    return rs_advise(err, ". Build the model from the checkpoint's config, or to load the weights "
+                          "into other heads, give \"drop\" as \"" RS_STATE_HEADS "\"");
+}
+
 static rs_status read_values(job_load *load, rs_error *err) {
     const rs_checkpoint *checkpoint = load->checkpoint;
     rs_peers *peers = &load->peers;
@@ -86,6 +100,8 @@ static rs_status read_values(job_load *load, rs_error *err) {
     RS_TRY(rs_peers_agree(peers, rs_match_shards(match, &load->shards, err), err));
     rs_peers_sum(peers, match->declared, match->declared_count);
     rs_status status = rs_match_check_left_over(match, err);
+    if (status == RS_OK)
+        status = check_heads(load, err);
     if (status == RS_OK && peers->job.rank == 0 && !policy.trusts_replicas)
         status = rs_sample_masters(checkpoint->metadata, &resources, err);
     RS_TRY(rs_peers_agree(peers, status, err));

@@ -3,6 +3,7 @@
 
 #include "checkpoint.h"
 #include "checkpoint/losses.h"
+#include "checkpoint/model_config.h"
 
 static rs_status check_dropped(const rs_snapshot *s, const rs_metadata *source, const char *name,
                                const char *what, rs_error *err) {
@@ -29,7 +30,10 @@ static rs_status check_losses(const rs_snapshot *s, const rs_metadata *source, r
 rs_status rs_snapshot_load(rs_snapshot *snapshot, rs_checkpoint *checkpoint, rs_error *err) {
     const rs_metadata *source = checkpoint->metadata;
     RS_TRY(rs_snapshot_check_idle(snapshot, err));
-    if (rs_model_check_same(&snapshot->whole.model, &source->model, err) != RS_OK)
+    const rs_model *model = &snapshot->whole.model;
+    if (rs_model_check_same(model, &source->model, err) != RS_OK ||
+        (!rs_request_drops(&(rs_request){.drops = snapshot->drops}, RS_STATE_HEADS) &&
+         rs_config_check_heads(model->config, source->model.config, err) != RS_OK))
         return rs_wrap(err, "the config %s and the checkpoint %s disagree", snapshot->whole.path,
                        source->path);
     RS_TRY(check_losses(snapshot, source, err));

@@ -80,8 +80,9 @@ rs_status rs_families(rs_report **out, const char *name, const rs_options *optio
 typedef struct rs_checkpoint rs_checkpoint;
 
 /* Reads headers only. Takes the options of "verify", and "model-config": the JSON text of the
- * config to assume if the checkpoint has none. The result never changes, so threads may use it at
- * once. */
+ * job's config. It is assumed if the checkpoint has none, and rs_load refuses a checkpoint with
+ * another number of heads, unless "drop" has "heads". The result never changes, so threads may use
+ * it at once. */
 rs_status rs_checkpoint_open(rs_checkpoint **out, const char *path, const rs_options *options,
                              rs_error *err);
 /* The same for the weights alone, as the model that the config describes. Block fp8 and MXFP4 are

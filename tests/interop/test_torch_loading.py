@@ -199,6 +199,13 @@ def test_a_job_loads_whatever_it_has_saved(job, tmp_path):
     assert job("load_own_saves", 0, folder=tmp_path, config=DATA / "deepspeed/config.json") == [8]
 
 
+def test_another_number_of_heads_is_refused(job, tmp_path):
+    config = DATA / "huggingface/llama/config.json"
+    (message,) = job("load_into_other_heads", 0, folder=tmp_path, config=config)
+    assert message.startswith("UsageError: the model's config contradicts")
+    assert "num_attention_heads is 2, but the checkpoint was saved with 4" in message
+
+
 def test_a_scheduler_can_resume_after_the_load(job, tmp_path):
     ((resumed, expected),) = job("resume_schedule", 0, folder=tmp_path)
     assert resumed == expected

@@ -579,6 +579,23 @@ def load_own_saves(folder, config):
     return len(builders)
 
 
+def load_into_other_heads(folder, config):
+    """The refusal for a model with the same shapes, and half as many heads of twice the size."""
+    saver = build(config)
+    reshard.torch.save(f"{folder}/saved", saver).result()
+    settings = saver.config.to_dict()
+    settings["head_dim"] *= 2
+    settings["num_attention_heads"] //= 2
+    settings["num_key_value_heads"] //= 2
+    Path(f"{folder}/config.json").write_text(json.dumps(settings))
+    net = poison(build(f"{folder}/config.json"))
+    message = refusal(reshard.torch.load, f"{folder}/saved", net)
+    assert all(parameter.isnan().all() for parameter in net.parameters())
+    reshard.torch.load(f"{folder}/saved", net, drop="heads")
+    torch.testing.assert_close(net.state_dict(), saver.state_dict(), rtol=0, atol=0)
+    return message
+
+
 def resume_schedule(folder):
     """The next rates of a schedule that is made after the load, and of the one that went on."""
     net = pair()

@@ -14,6 +14,9 @@ bool rs_attachment_from_json(rs_attachment *attachment, const json_object *descr
 rs_status rs_attachment_read(const char **out, const rs_attachment *attachment, rs_arena *arena,
                              rs_error *err);
 
+/* Whether its name shows weights that the parameters lack: a sub-module's, or a second model's. */
+bool rs_attachment_has_weights(const rs_attachment *attachment);
+
 /* Whether users may change or remove a file without harm to the state: a tokenizer, a README. */
 bool rs_is_editable(const rs_source *source, const char *name);
 

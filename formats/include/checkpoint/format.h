@@ -26,7 +26,9 @@ enum {
     /* The keys of its framework's state depend on what is frozen and on the weights' types, so a
      * checkpoint given as --like must agree with the source in both. */
     RS_KEYS_FOLLOW_TRAINING = 1 << 4,
-    RS_MERGES_ADAPTERS = 1 << 5,      /* into the base model that the source holds */
+    RS_MERGES_ADAPTERS = 1 << 5, /* into the base model that the source holds */
+    /* Its headers name all its tensors, so a lost file shows without the model's config. */
+    RS_LISTS_ITS_TENSORS = 1 << 6,
     RS_HOLDS_REDUCED_SLOTS = 1 << 10, /* see rs_slot_is_reduced */
     RS_HOLDS_EMA = 1 << 11,
     RS_READS_ONE_FILE = 1 << 14, /* it writes folders, but a source may be one file */

@@ -9,6 +9,8 @@
 #define RS_STATE_OPTIMIZER "optimizer"
 #define RS_STATE_ADAPTERS "adapters"
 #define RS_STATE_FILES "files"
+#define RS_STATE_HEADS "heads" /* in a load: the number of attention heads */
+#define RS_STATE_OTHER_WEIGHTS "other-weights"
 /* These are parts of the optimizer, so dropping it drops them. */
 #define RS_STATE_STEP_COUNTS "step-counts"
 #define RS_STATE_ALGORITHM "algorithm"
@@ -41,6 +43,8 @@ rs_status rs_plan_pass_on_state(rs_plan *target, rs_error *err);
 /* Ends a plan: adds the declared state that is not kept to the losses, and refuses those that were
  * not accepted, all in one message. */
 rs_status rs_plan_check_losses(rs_plan *target, rs_error *err);
+/* Only the second step, for losses that are found after the plan has ended. */
+rs_status rs_plan_refuse_losses(rs_plan *target, rs_error *err);
 
 enum {
     RS_SETTING_LR = 1 << 0, /* the current rate, or the peak */

@@ -148,6 +148,8 @@ rs_status rs_plan_place_sliced(rs_plan *target, size_t shard, int slot,
  * The second also plans copies of them. */
 rs_status rs_plan_choose_attachments(rs_plan *target, rs_error *err);
 rs_status rs_plan_carry_attachments(rs_plan *target, rs_error *err);
+/* Reports the random states that stay behind. Choosing attachments does this too. */
+rs_status rs_plan_note_random_states(rs_plan *target, rs_error *err);
 /* Plans config.json, if the model has one: its config with the weights' type, `changes` (NULL, or
  * an object where null removes a key), the dialect's changes and any padded vocabulary, in that
  * order.

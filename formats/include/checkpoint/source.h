@@ -22,6 +22,11 @@ typedef struct rs_open_options {
     bool is_own_output;  /* so it may lie in DST.partial */
     bool ignores_family; /* so each stored tensor is a parameter */
     bool is_like; /* it is given as --like, so a choice meant for the source may not fit it */
+    bool replaces_own_config; /* that does not fit the tensors, so --config may have other sizes */
+    /* For a conversion that may stay in its format: if the checkpoint is in `target_format`, or
+     * that is NULL, the tensors that its rules drop are kept. */
+    bool keeps_dropped;
+    const char *target_format;
     bool trusts_replicas;
     bool reads_no_tensors; /* as for inspect, --dry-run and --like */
     bool only_lists_files; /* so a reader need not check that each file holds its own rank's part */
@@ -61,6 +66,7 @@ typedef struct rs_source {
     rs_names damage;
     rs_map unchecked; /* name to true, for a file whose framing is checked when it is opened */
     struct rs_read_ahead *ahead; /* see checkpoint/read_ahead.h; may be NULL */
+    bool has_unfit_config;       /* the reading failed only because of the checkpoint's config */
     rs_error *probe_failure; /* for a probe's calls, so that a failing disk is not taken for a no */
 } rs_source;
 
@@ -77,8 +83,13 @@ static inline rs_status rs_source_add_whole(rs_source *source, const rs_stored_a
 }
 
 static inline rs_binding rs_source_binding(rs_source *source, const char *framework) {
-    return (rs_binding){
-        .metadata = source->metadata, .notes = &source->notes, .framework = framework};
+    const rs_open_options *options = source->options;
+    bool stays =
+        !options->target_format || rs_same(options->target_format, source->metadata->format);
+    return (rs_binding){.metadata = source->metadata,
+                        .notes = &source->notes,
+                        .framework = framework,
+                        .keeps_dropped = options->keeps_dropped && stays};
 }
 
 /* The names in the checkpoint's folders, or in their subfolders `inside` if not NULL, sorted. */

@@ -32,6 +32,10 @@ typedef struct rs_binding {
     /* The job's loader finds names without the wrappers of a compiled or distributed module, so
      * those go even where there is no config. */
     bool unwraps_runtime;
+    /* The tensors that the rules drop reach the target. They become opaque parameters, unless the
+     * reader carries whatever has no shard. */
+    bool keeps_dropped;
+    bool carries_unbound;
     bool trains_all_rows; /* so a vocabulary's rows are padding only where TP needs them */
 } rs_binding;
 

@@ -21,6 +21,12 @@ rs_status rs_refuse_foreign_options(const rs_given_options *given, const char *n
 rs_status rs_metadata_open(rs_metadata **out, const char *path, const rs_open_options *options,
                            rs_disk *disk, rs_arena *arena, rs_error *err);
 
+/* Opens the checkpoint that a file would make if its folder had no other weights. Gives NULL if
+ * that is in no known format, as one file of several is. */
+rs_status rs_metadata_open_alone(rs_metadata **out, const char *file_path,
+                                 const rs_open_options *options, rs_disk *disk, rs_arena *arena,
+                                 rs_error *err);
+
 /* For rs_commit.marker_order. */
 int rs_marker_order(const char *name);
 

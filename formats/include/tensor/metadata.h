@@ -45,6 +45,8 @@ typedef struct rs_attachment {
     const char *state; /* if not NULL, it travels only where the state of this name is kept */
     /* For random states that one of our own formats keeps: the format and degrees that they fit. */
     const char *ranks;
+    /* For a reader's record that stands for random states: the format that can restore them. */
+    const char *random_states_for;
 } rs_attachment;
 
 /* State beside the parameters and their slots, which not every target can hold. */

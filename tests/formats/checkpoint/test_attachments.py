@@ -12,6 +12,7 @@ from safetensors import safe_open
 from support import DATA, samples
 from support.paddle_files import editing, load
 from support.program import convert, fingerprint, refusal, report, reshard
+from support.tool_saves import SAVES
 
 HF_MODEL = DATA / "huggingface" / "llama"
 OURS = ["native", "safetensors", "hdf5"]
@@ -293,3 +294,63 @@ def test_a_torch_file_refuses_to_lose_unknown_files(tmp_path):
     assert "--drop files" in refusal(source, tmp_path / "out.pt")
     done = report("convert", source, tmp_path / "out.pt", "--drop", "files")
     assert "replay_buffer.bin" in str(done["dropped"])
+
+
+@pytest.mark.parametrize("name", ["pytorch_model_1.bin", "value_head.safetensors"])
+def test_an_export_does_not_accept_the_loss_of_other_weights(tmp_path, job, name):
+    with_files(job, name, "notes.bin")
+    message = refusal(job, tmp_path / "out", "--to", "hf")
+    assert name in message
+    assert message.endswith("--drop other-weights\n")
+    out = convert(job, tmp_path / "out", "--to", "hf", "--drop", "other-weights")
+    assert not present(out, [name, "notes.bin"])
+
+
+def test_a_torch_file_refuses_to_lose_a_sub_module(tmp_path, model):
+    with_files(model, "tokenizer.json", "2_Dense/config.json")
+    convert(model, tmp_path / "a.pt", "--weights-only")
+    with_files(model, "2_Dense/model.safetensors")
+    assert "2_Dense/model.safetensors" in refusal(model, tmp_path / "b.pt", "--weights-only")
+
+
+# ---- Random states in another format. ----
+
+
+def keeps_random_states(source, target, names, *flags):
+    """The report must name them exactly when they are lost."""
+    notes = report("convert", source, target, "--force", *flags)["notes"]
+    found = present(target, names)
+    assert found in (names, [])
+    assert any("random states" in note for note in notes) == (not found)
+    return bool(found)
+
+
+def test_transformers_trainer_keeps_random_states_on_as_many_ranks(tmp_path):
+    names = ["rng_state_0.pth", "rng_state_1.pth"]
+    zero = with_files(shutil.copytree(SAVES["trainer-zero3"], tmp_path / "zero"), *names)
+    plain, out = tmp_path / "plain", tmp_path / "out"
+    assert not keeps_random_states(zero, plain, names, "--to", "torch", "--sharding", 4)
+    assert keeps_random_states(zero, plain, names, "--to", "torch")
+    assert keeps_random_states(plain, out, names, "--to", "deepspeed", "--sharding", 2)
+    assert not keeps_random_states(plain, out, names, "--to", "deepspeed", "--sharding", 3)
+    assert not keeps_random_states(plain, out, names, "--to", "paddle", "--drop", "scheduler")
+
+
+def test_paddles_trainer_keeps_random_states_on_the_same_degrees(tmp_path, job):
+    names = ["rng_state_2.pth"]
+    arguments = with_files(job, *names), tmp_path / "out", names, "--to"
+    assert keeps_random_states(*arguments, "paddle-unified", "--sharding", 2)
+    assert not keeps_random_states(*arguments, "paddle-unified", "--sharding", 4)
+    assert not keeps_random_states(*arguments, "paddle-unified", "--sharding", 2, "--tp", 2)
+    # PaddleFormers is another Trainer than the PaddleNLP that saved them.
+    assert not keeps_random_states(*arguments, "paddle-flex", "--sharding", 2)
+
+
+@pytest.mark.parametrize("middle", [None, *OURS])
+def test_the_loss_of_megatrons_random_states_is_reported(tmp_path, middle):
+    source, config = DATA / "megatron/tp2", ["--config", DATA / "megatron/config.json"]
+    if middle:
+        source = convert(source, tmp_path / "between", "--to", middle, *config)
+    for target, flags in {"megatron": ["--tp", 2], "dcp": []}.items():
+        notes = report("convert", source, tmp_path / target, "--to", target, *config, *flags)
+        assert ("random states" in str(notes["notes"])) == (target == "dcp")

@@ -117,3 +117,25 @@ def test_k_and_v_that_a_gemma4_layer_never_reads_are_left_out(tmp_path):
     source = hub.save(tmp_path / "saved", tensors | stale, case["config"])
     native = convert(source, tmp_path / "native", "--to", "native", "--tp", 2)
     assert hub.stored_of(convert(native, tmp_path / "back", "--to", "hf")) == tensors
+
+
+def test_gemma4_keeps_the_keys_and_values_that_it_never_reads(tmp_path):
+    case = next(
+        case
+        for name, case in CASES.items()
+        if name.startswith("gemma4_text") and case["config"].get("num_kv_shared_layers")
+    )
+    last = case["config"]["num_hidden_layers"] - 1
+    unused = {
+        f"model.layers.{last}.self_attn.{name}.weight": ("F32", 8, 4)
+        for name in ("k_proj", "v_proj", "k_norm")
+    }
+    assert not unused.keys() & case["saved"].keys()
+    source = save(tmp_path, case | {"saved": case["saved"] | unused})
+    same = convert(source, tmp_path / "same", "--max-shard-size", "20KB", "--verify")
+    assert hub.stored_of(same) == hub.stored_of(source)
+    cast = hub.stored_of(convert(source, tmp_path / "cast", "--to", "hf", "--dtype", "bf16"))
+    assert {cast[name][0] for name in unused} == {"BF16"}
+    bare = convert(source, tmp_path / "bare", "--drop", "extra-tensors")
+    assert hub.stored_of(bare).keys() == case["saved"].keys()
+    convert(source, tmp_path / "native", "--to", "native", *families.degrees_of(case))

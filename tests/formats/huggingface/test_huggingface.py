@@ -182,10 +182,12 @@ def test_vocabulary_is_padded_then_trimmed(tmp_path):
         ("gpt2", "h.1.attn.masked_bias", "transformer."),
     ],
 )
-def test_buffers_are_dropped_and_reported(sample, tmp_path, family, buffer, prefix):
+def test_buffers_stay_only_in_the_same_format(sample, tmp_path, family, buffer, prefix):
     folder = sample(family)
     arrays = {key.removeprefix(prefix): array for key, array in arrays_of(folder).items()}
     store(folder, arrays | {buffer: np.ones(2, "<f4")})
+    assert "dropped" not in notes(folder, tmp_path / "same", "--verify")
+    assert hub.tensors_of(tmp_path / "same") == hub.tensors_of(folder)
     assert f"dropped '{buffer}'" in notes(folder, tmp_path / "paddle", "--to", "paddle")
     back = convert(tmp_path / "paddle", tmp_path / "back", "--to", "hf")
     assert hub.tensors_of(back) == hub.tensors_of(hub.FOLDER / family)

@@ -413,3 +413,31 @@ def test_metadata_for_each_rank_is_refused_by_name(tmp_path):
     source = copy("dcp/dp2", tmp_path)
     (source / ".metadata").rename(source / "__0.metadata")
     assert "use_collectives=False" in refusal(source, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "cause"),
+    [("num_hidden_layers", 1, "model.layers."), ("intermediate_size", 2, "has shape")],
+)
+@pytest.mark.parametrize("sample", ["dcp/dp2", "deepspeed/zero2-dp2"])
+def test_a_config_that_is_not_the_models_is_no_damage(tmp_path, sample, key, change, cause):
+    source, true = copy(sample, tmp_path), config_of(sample)
+    config = json.loads(true[1].read_text())
+    (source / "config.json").write_text(json.dumps(config | {key: config[key] + change}))
+    for message in (refusal(source, tmp_path / "out"), reshard("verify", source, status=2).stderr):
+        assert "is not the model that its config describes" in message
+        assert cause in message
+        assert "damaged" not in message
+
+    # The advice works, but --config cannot change what no shape shows.
+    out = convert(source, tmp_path / "out", "--to", "native", *true)
+    reshard("diff", out, DATA / sample)
+    other = tmp_path / "other.json"
+    other.write_text('{"model_type": "my_model"}')
+    convert(source, tmp_path / "as-stored", "--sharding", 3, "--config", other)
+    other.write_text(json.dumps(config | {"num_attention_heads": 1}))
+    assert "num_attention_heads is 1" in refusal(source, tmp_path / "bad", "--config", other)
+
+    largest = max((path for path in source.rglob("*.*")), key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:100])
+    assert "is damaged" in reshard("verify", source, status=1).stdout

@@ -192,3 +192,24 @@ def test_a_scheme_that_the_format_lacks_is_refused(tmp_path, flags, words):
 def test_a_stage_of_zero_has_its_effect(tmp_path, flags):
     result = report("convert", PLAIN, tmp_path / "out", "--to", "deepspeed", *flags.split())
     assert "no effect" not in str(result)
+
+
+def test_a_trainers_folder_keeps_tensors_that_the_rules_drop(tmp_path):
+    source = shutil.copytree(PLAIN, tmp_path / "source")
+    buffer = {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(2, "f4")}
+    save_file(load_file(source / "model.safetensors") | buffer, source / "model.safetensors")
+    out = convert(source, tmp_path / "out", "--verify")
+    assert hub.stored_of(out) == hub.stored_of(source)
+    assert plain(load(out / "optimizer.pt")) == plain(load(source / "optimizer.pt"))
+
+
+def test_a_damaged_optimizer_does_not_put_the_average_in_place_of_the_weights(tmp_path):
+    optimizer = optimizer_of(WEIGHTS.values())
+    optimizer["state"][0]["step"] = -1.5
+    entries = {"state_dict": AVERAGE, "current_model_state": WEIGHTS}
+    loop = {"pytorch-lightning_version": "2.6.0", "optimizer_states": [optimizer]}
+    source = save(tmp_path / "last.ckpt", loop | entries)
+    result = report("convert", source, tmp_path / "out.safetensors", "--weights-only")
+    assert "the optimizer state, which is damaged" in str(result["dropped"])
+    exported = load_file(tmp_path / "out.safetensors")
+    assert plain({name: exported[name] for name in WEIGHTS}) == plain(WEIGHTS)

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 from support.program import convert, refusal, report
 from support.tool_saves import FOLDER, SAVES, whole_state
-from support.torch_files import Unpickler, entry, load, pickled, plain, rewrite
+from support.torch_files import Unpickler, entry, load, pickle_of, pickled, plain, rewrite
 
 FSDP1, FSDP2 = FOLDER / "verl-fsdp1", FOLDER / "verl-fsdp2"
 ACTOR = "global_step_3/actor"
@@ -169,3 +169,16 @@ def test_ranks_of_two_steps_are_refused(tmp_path, run):
     path = run / ACTOR / "optim_world_size_2_rank_1.pt"
     rewrite(path, lambda _, data: four if data == three else data)
     assert "two saves" in said(run, tmp_path / "out")
+
+
+def test_a_tensor_that_the_rules_drop_stays(tmp_path):
+    name = "model.layers.0.self_attn.rotary_emb.inv_freq"
+    source = shutil.copytree(FSDP2, tmp_path / "source")
+    for path in source.rglob("model_world_size_*"):
+        storages = [b""] * 999  # so that the new one has a key of its own
+        item = pickled(name) + pickle_of(np.arange(2, dtype="f4"), storages) + b"s."
+        rewrite(path, lambda key, data, item=item: data[:-1] + item if ".pkl" in key else data)
+        with zipfile.ZipFile(path, "a") as archive:
+            archive.writestr(archive.namelist()[0].split("/")[0] + "/data/999", storages[-1])
+    out = convert(source, tmp_path / "out", "--sharding", 3)
+    assert local(out, "model", 3, 2)[name].tolist() == [0, 1]

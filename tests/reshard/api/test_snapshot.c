@@ -209,6 +209,21 @@ static void test_a_lost_connection_commits_nothing_wrong(void **state) {
     visit_values(w, false);
 }
 
+/* Half as many heads, of twice the size, give the same shapes. */
+static void test_other_heads_are_refused(void **state) {
+    static const char text[] =
+        "{\"model_type\": \"llama\", \"hidden_size\": 24, \"intermediate_size\": 26, "
+        "\"num_hidden_layers\": 4, \"vocab_size\": 42, \"tie_word_embeddings\": false, "
+        "\"num_attention_heads\": 2, \"num_key_value_heads\": 1}";
+    scratch *s = *state;
+    const char *config = scratch_write(s, "config.json", text, strlen(text));
+    rs_checkpoint *saved = saved_by(s, new_world(s, LLAMA, 1, ""), "saved");
+    assert_refused(rs_snapshot_load(new_world(s, config, 1, "")->snapshots[0], saved, &s->err),
+                   &s->err, RS_EUSAGE, "num_attention_heads is 2");
+    assert_ok(rs_snapshot_load(new_world(s, config, 1, "drop=heads")->snapshots[0], saved, &s->err),
+              &s->err);
+}
+
 static void test_refusals(void **state) {
     scratch *s = *state;
     rs_snapshot *snapshot;
@@ -240,6 +255,7 @@ int main(void) {
         scratch_test(test_reads_a_box),
         scratch_test(test_one_ranks_mistake_fails_all),
         scratch_test(test_a_lost_connection_commits_nothing_wrong),
+        scratch_test(test_other_heads_are_refused),
         scratch_test(test_refusals),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
