@@ -233,7 +233,7 @@ static rs_status check_idle(bool *is_listed, const group_planner *g, size_t inde
                        "the job of %s trains '%s', but %s has no optimizer state for it; freeze it "
                        "in the job, or use --weights-only",
                        target->reference->path, param->name, target->source->path);
-    if (g->of_job || g->names_members || g->plan->own)
+    if (g->of_job || g->names_members || g->plan->own || param->is_dropped)
         return RS_OK;
     return rs_plan_lose(target, "idle-parameters", g->err,
                         "the place in the optimizer of '%s', which has no state, so that the "
