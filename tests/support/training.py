@@ -142,7 +142,8 @@ def refusal(output, *arguments, **options):
     """The message of a run that must fail."""
     run = finish(start(output, *arguments, **options), output)
     assert run.status == 2, run.stderr
-    return run.stderr.strip().splitlines()[-1]
+    # mpirun's event loop may warn as it ends.
+    return [line for line in run.stderr.strip().splitlines() if not line.startswith("[warn]")][-1]
 
 
 def evaluation(model, data, *arguments):
