@@ -114,7 +114,8 @@ static rs_status add_mxfp4(dequantiser *d, size_t index, size_t scales_index) {
                            "%.*s", (int)(strlen(codes->name) - strlen(BLOCKS)), codes->name));
     return derive(d, index, scales_index,
                   (rs_derivation){.operation = &rs_dequantise_mxfp4_operation,
-                                  .group = {.rows = 1, .cols = MXFP4_GROUP}});
+                                  .group = {.rows = 1, .cols = MXFP4_GROUP},
+                                  .matrix_elements = d->shapes[index].dims[1] * dims[1]});
 }
 
 /* Does nothing for a parameter that is not codes with scales. */

@@ -41,6 +41,7 @@ static rs_derivation shortened(rs_derivation unsharding) {
     rs_derivation direct = *inner;
     direct.operation = &rs_dequantise_mxfp4_box_operation;
     direct.boxes = from;
+    direct.matrix_elements = 0;
     return direct;
 }
 

@@ -65,6 +65,11 @@ static bool add_term(rs_checksums *sums, rs_term term, rs_term_listener *listene
     rs_checksum *block = &sums->blocks.items[term.block];
     if (listener && listener->on_term && listener->status == RS_OK)
         listener->status = listener->on_term(listener, term);
+    if (term.bytes == 0) {
+        atomic_compare_exchange_strong(&block->state, &(rs_block_state){RS_BLOCK_UNTOUCHED},
+                                       RS_BLOCK_POSTPONED);
+        return false;
+    }
     atomic_fetch_xor(&block->terms, term.value);
     return atomic_fetch_add(&block->seen, term.bytes) + term.bytes == block->size;
 }
@@ -223,14 +228,8 @@ rs_status rs_checksums_compare_range(rs_file *file, uint64_t offset, uint64_t si
     return RS_OK;
 }
 
-/* Where tensors overlap, bytes are counted twice and a block can seem complete too early, so it is
- * read again. Elsewhere a second read would prove nothing about the bytes already copied. */
-static rs_status check_complete(rs_file *file, const rs_checksum *block, rs_error *err) {
-    if (crc_so_far(block) == block->expected)
-        return RS_OK;
-    if (file->checksums->has_overlaps)
-        return rs_checksums_compare(file, block->offset, block->size, block->expected, err);
-    return rs_checksums_fail(file, block, err);
+static rs_status check_complete(const rs_file *file, const rs_checksum *block, rs_error *err) {
+    return crc_so_far(block) == block->expected ? RS_OK : rs_checksums_fail(file, block, err);
 }
 
 rs_status rs_checksums_check(rs_file *file, rs_crc_input *input, uint64_t offset,
@@ -245,15 +244,14 @@ rs_status rs_checksums_check(rs_file *file, rs_crc_input *input, uint64_t offset
     return RS_OK;
 }
 
-/* A block that has seen more than its size never completes, and so stays due. As this is a term,
- * journals and other processes learn of it too. */
+/* As this is a term, journals and other processes learn of it too. */
 void rs_checksums_postpone(rs_file *file, uint64_t offset, uint64_t size,
                            rs_term_listener *listener) {
     rs_checksums *sums = file->checksums;
     if (!sums || size == 0)
         return;
     for (rs_checksum *b = block_from(sums, offset); starts_before(sums, b, offset + size); b++)
-        add_term(sums, (rs_term){.block = b - sums->blocks.items, .bytes = b->size + 1}, listener);
+        add_term(sums, (rs_term){.block = b - sums->blocks.items}, listener);
 }
 
 rs_status rs_checksums_restore(rs_file *file, rs_term term, bool was_read, rs_error *err) {
@@ -294,7 +292,10 @@ rs_status rs_checksums_fill(rs_file *file, uint64_t offset, uint64_t end, void *
 bool rs_checksum_is_due(const rs_checksum *block, rs_check_scope scope) {
     if (scope == RS_CHECK_FRAMING)
         return !block->holds_tensor_data;
-    return block->seen != block->size && (scope == RS_CHECK_ALL || block->seen > 0);
+    if (block->seen > 0)
+        return block->seen != block->size;
+    return block->state == RS_BLOCK_POSTPONED ||
+           (scope == RS_CHECK_ALL && block->state != RS_BLOCK_CHECKED);
 }
 
 rs_status rs_checksums_finish(rs_file *file, rs_check_scope scope, void *scratch, rs_error *err) {
@@ -305,6 +306,7 @@ rs_status rs_checksums_finish(rs_file *file, rs_check_scope scope, void *scratch
             RS_TRY(read_and_compare(scratch, RS_CHECKSUM_BLOCK, file, block, err));
         block->terms = 0;
         block->seen = 0;
+        block->state = RS_BLOCK_UNTOUCHED;
     }
     return RS_OK;
 }

@@ -1,11 +1,8 @@
 /* Finding the stored boxes of each slot, and checking that they cover it exactly. */
 #include "tensor/metadata.h"
 
-#include "base/parallel.h"
 #include "store/checksums.h"
 #include "tensor/file_index.h"
-
-#define PADDING_THREADS 8
 
 static int by_position(const void *left, const void *right) {
     const rs_extent *a = left;
@@ -214,56 +211,5 @@ rs_status rs_metadata_find_overlaps(rs_metadata *metadata, rs_arena *scratch, rs
     for (size_t file = 0; file < metadata->files.count; file++)
         if (metadata->files.items[file]->checksums && rs_file_index_has_overlaps(&index, file))
             metadata->files.items[file]->checksums->has_overlaps = true;
-    /* A read of one of several boxes that interleave takes in the others. */
-    RS_EACH (listed, metadata->extents) {
-        bool has_gaps = false;
-        RS_EACH (box, metadata->layout.shards.items[listed->shard].boxes)
-            has_gaps |= box->gap > 0;
-        RS_EACH_EXTENT (extent, ((rs_extents){.items = listed, .count = has_gaps}))
-            if (metadata->files.items[extent->file]->checksums)
-                metadata->files.items[extent->file]->checksums->has_overlaps = true;
-    }
     return RS_OK;
-}
-
-typedef struct padding_check {
-    rs_file_index index;
-    rs_indices files;  /* that have blocks which were read in part */
-    rs_faults *faults; /* not thread-safe */
-} padding_check;
-
-static rs_status read_padding(const rs_file_index *index, size_t file, rs_arena *scratch,
-                              rs_error *err) {
-    rs_file *stored = index->metadata->files.items[file];
-    rs_extents held = {0};
-    uint64_t reach = 0;
-    char *block;
-    RS_NEW(block, rs_min(stored->size, RS_CHECKSUM_BLOCK), scratch, err);
-    RS_TRY(rs_file_index_find(&held, index, file, 0, stored->size, scratch, err));
-    RS_EACH (extent, held) {
-        RS_TRY(rs_checksums_fill(stored, reach, extent->offset, block, err));
-        reach = rs_max(reach, extent->offset + rs_extent_bytes(index->metadata, extent));
-    }
-    return rs_checksums_fill(stored, reach, stored->size, block, err);
-}
-
-static rs_status check_file_padding(void *state, size_t index, rs_error *err) {
-    const padding_check *c = state;
-    RS_TRY_IN_SCRATCH(
-        scratch,
-        rs_tolerate(c->faults, read_padding(&c->index, c->files.items[index], &scratch, err), err));
-    return RS_OK;
-}
-
-rs_status rs_metadata_check_padding(const rs_metadata *metadata, rs_faults *faults,
-                                    rs_arena *scratch, rs_error *err) {
-    padding_check c = {.faults = faults};
-    for (size_t file = 0; file < metadata->files.count; file++)
-        if (rs_checksums_are_partly_read(metadata->files.items[file]))
-            RS_PUSH(c.files, file, scratch, err);
-    if (c.files.count == 0)
-        return RS_OK;
-    RS_TRY(rs_file_index_build(&c.index, metadata, metadata->files.count, scratch, err));
-    size_t threads = faults ? 1 : rs_min(c.files.count / PADDING_THREADS + 1, PADDING_THREADS);
-    return rs_parallel(c.files.count, threads, check_file_padding, &c, err);
 }

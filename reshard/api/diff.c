@@ -225,7 +225,7 @@ static rs_status compare_role(diff_state *d, int role) {
                         .state = d};
     RS_NEW(d->of_regions, d->pass.regions.count, command->arena, command->err);
     RS_TRY(rs_pass_run(&d->pass, &command->options->resources, command->err));
-    RS_TRY(rs_metadata_finish_checks(d->b, false, NULL, command->err));
+    RS_TRY(rs_pass_finish_checks(&(rs_pass){.source = d->b}, command->err));
     RS_EACH (region, d->pass.regions) {
         slot_difference found = d->of_regions[region - d->pass.regions.items];
         found.order = region->param;

@@ -32,7 +32,8 @@ static rs_status check_data(verify_result *v, rs_command *command) {
     command->notes->remarks.count = 0;
     RS_TRY(rs_note(command->notes, err,
                    "its structure is broken, so replicas and values were not checked"));
-    return rs_metadata_finish_checks(v->metadata, true, &v->damage, err);
+    rs_pass pass = {.source = v->metadata, .policy.faults = &v->damage, .checks_everything = true};
+    return rs_pass_finish_checks(&pass, err);
 }
 
 static void report_faults(rs_command *command, const rs_faults *faults) {

@@ -8,7 +8,6 @@
 
 #define THREADS_FOR_FILES 16
 #define LEAST_MEMORY_FOR_IO_THREADS (8 * RS_MIB)
-#define MESSAGE_BYTES (4 * RS_MIB) /* to another process */
 #define MOST_USUAL_TILE_BYTES (4 * RS_MIB)
 
 typedef enum stage {
@@ -114,14 +113,9 @@ rs_status rs_parts_fix_crcs(const rs_parts *parts, size_t file, rs_error *err) {
 static rs_status write_to_file(const rs_parts *parts, const rs_file_part *part, const char *bytes,
                                rs_error *err) {
     const rs_conversion *c = parts->conversion;
-    for (uint64_t done = 0; done < part->size;) {
-        rs_file_runs run = {.file = part->file, .offset = part->offset + done, .count = 1};
-        run.run_bytes = part->size - done;
-        if (!rs_process_group_owns_file(c->group, part->file))
-            run.run_bytes = rs_min(run.run_bytes, MESSAGE_BYTES);
-        RS_TRY(rs_write_runs(c->transport, &c->target.metadata, run, bytes + done, err));
-        done += run.run_bytes;
-    }
+    rs_file_runs run = {
+        .file = part->file, .offset = part->offset, .count = 1, .run_bytes = part->size};
+    RS_TRY(rs_write_runs(c->transport, &c->target.metadata, run, bytes, err));
     if (--parts->progress[part->file].parts_left > 0)
         return RS_OK;
     if (!c->transport)
@@ -263,8 +257,9 @@ static rs_budget budget_for(const rs_parts *parts, const rs_resources *resources
     const rs_metadata *source = parts->conversion->source;
     rs_resources own = {.memory = parts->thread_bytes, .threads = resources->threads};
     rs_budget budget = rs_budget_divide(&own, source);
-    budget.tile_bytes /= 1 + rs_work_copies(source);
-    budget.work_bytes = budget.tile_bytes * rs_work_copies(source);
+    uint64_t tile_bytes = rs_budget_largest_tile(&budget, 1, rs_work_copies(source));
+    budget.work_bytes = rs_budget_work(&budget, tile_bytes, 1, rs_work_copies(source));
+    budget.tile_bytes = tile_bytes;
     int all =
         parts->is_for_bucket || parts->fetch_bytes ? RS_THREADS_FOR_BUCKETS : THREADS_FOR_FILES;
     if (resources->threads == 0 && parts->batch_bytes >= LEAST_MEMORY_FOR_IO_THREADS)
@@ -326,9 +321,7 @@ rs_status rs_parts_write(rs_parts *parts, rs_pass *pass, const rs_resources *res
         parts->progress[part->file].parts_left += !rs_journal_is_done(pass->journal, part->batch);
     batch_pass run = {.parts = parts, .batches = &parts->batches};
     RS_TRY_IN_SCRATCH(arena, run_batches(run, pass, resources, &arena, err));
-    return pass->transport
-               ? RS_OK
-               : rs_metadata_finish_checks(pass->source, false, pass->policy.faults, err);
+    return pass->transport ? RS_OK : rs_pass_finish_checks(pass, err);
 }
 
 static rs_status write_late(rs_parts *parts, rs_pass *pass, const rs_resources *resources,
@@ -339,7 +332,7 @@ static rs_status write_late(rs_parts *parts, rs_pass *pass, const rs_resources *
     if (late.count == 0)
         return RS_OK;
     RS_TRY(run_batches(run, pass, resources, arena, err));
-    return rs_metadata_finish_checks(pass->source, false, pass->policy.faults, err);
+    return rs_pass_finish_checks(pass, err);
 }
 
 rs_status rs_parts_write_late(rs_parts *parts, rs_pass *pass, const rs_resources *resources,

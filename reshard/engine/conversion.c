@@ -213,5 +213,5 @@ rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
         RS_TRY(add_regions(c, param, err));
     }
     count_bytes(c);
-    return RS_OK;
+    return rs_find_uncounted(&c->uncounted, c->source, c->regions, arena, err);
 }

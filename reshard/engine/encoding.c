@@ -149,6 +149,7 @@ rs_pass rs_encoding_pass(const rs_conversion *c, const rs_resources *resources) 
     rs_pass pass = {.source = c->source,
                     .other = &c->target.metadata,
                     .regions = c->regions,
+                    .uncounted = c->uncounted,
                     .policy = c->policy,
                     .visit = encode_tile,
                     .state = (void *)c};

@@ -88,22 +88,34 @@ static term_log log_for(const rs_io_item *item, bool is_written, rs_thread *thre
                       .err = err};
 }
 
+/* Whether no other read of the pass has any of its bytes, and all its neighbours are read too. */
+static bool is_counted(const rs_io_item *read, const rs_thread *thread) {
+    return !thread->is_repeating && !thread->is_rereading && !read->takes_gaps &&
+           !file_of(read)->checksums->has_overlaps &&
+           rs_extent_is_counted(&read->extent, read->metadata, thread->uncounted);
+}
+
 static rs_status check_run(const rs_io_item *read, rs_crc_input *run, uint64_t offset,
                            rs_thread *thread, rs_error *err) {
     const rs_metadata *source = read->metadata;
-    if (thread->is_repeating)
+    rs_file *file = file_of(read);
+    if (!file->checksums)
         return RS_OK;
     term_log log = log_for(read, false, thread, err);
-    rs_file *file = file_of(read);
-    rs_status status = RS_OK;
-    if (thread->read_terms)
-        status = rs_read_terms_add(thread->read_terms, file, run->bytes, offset, run->size, err);
-    else if (thread->is_rereading)
+    bool is_logged = !thread->read_terms && !is_counted(read, thread);
+    if (is_logged && !thread->is_repeating) /* or the first read of these bytes sees to that */
         rs_checksums_postpone(file, offset, run->size, &log.listener);
+    rs_status status;
+    if (is_logged)
+        status = rs_read_log_add(thread->read_log, file, run->bytes, offset, run->size, err);
+    else if (thread->read_terms)
+        status = rs_read_terms_add(thread->read_terms, file, run->bytes, offset, run->size, err);
     else
         status = rs_checksums_check(file, run, offset, &log.listener, err);
-    if (status == RS_OK)
-        return log.listener.status;
+    if (status == RS_OK) {
+        RS_TRY(log.listener.status);
+        return is_logged ? rs_read_log_trim(thread->read_log, err) : RS_OK;
+    }
     rs_error_prefix(err, "%s of '%s'", source->model.slot_names[read->extent.slot],
                     source->layout.shards.items[read->extent.shard].name);
     return rs_tolerate(thread->policy.faults, rs_error_status(err), err);

@@ -39,7 +39,8 @@ typedef struct rs_io_item {
     rs_overlaps
         overlaps; /* they cover `stored`, but for a read item's gaps, and may reach beyond */
     bool is_replica;
-    bool is_cached; /* a read item that is only copied from memory, and so may go to any address */
+    bool takes_gaps; /* a read item that has rows or columns of boxes which its tile lacks */
+    bool is_cached;  /* a read item that is only copied from memory, and so may go to any address */
     bool sums_on_fill; /* a write item's CRC is taken as it is filled, not when it is written */
 } rs_io_item;
 

@@ -233,6 +233,10 @@ static rs_status make_items(rs_io_plan *plan, const rs_metadata *metadata, bool 
         rs_rect joined;
         rs_io_item item = {.metadata = metadata, .overlaps = join_overlaps(&joined, plan, next)};
         next += item.overlaps.count;
+        uint64_t elements = 0;
+        RS_EACH (overlap, item.overlaps)
+            elements += overlap->values.rows * overlap->values.cols;
+        item.takes_gaps = elements < rs_rect_area(joined);
         uint64_t width = rs_shard_cols(first->stored_box->shard);
         RS_EACH_EXTENT_IN (extent, first->stored_box->extents, joined.row * width,
                            (joined.row + joined.rows) * width) {

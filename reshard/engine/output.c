@@ -155,6 +155,7 @@ static rs_pass copying_pass(const rs_conversion *c) {
                      .other = &c->target.metadata,
                      .regions = c->regions,
                      .transport = c->transport,
+                     .uncounted = c->uncounted,
                      .policy = c->policy};
 }
 
@@ -180,7 +181,8 @@ static rs_status copy_tiles_together(rs_conversion *c, const output_state *out,
     RS_TRY(rs_process_group_agree(c->group, status, err));
     c->bytes_read = rs_transport_sum(c->transport, c->bytes_read);
     RS_TRY(rs_transport_gather_terms(c->transport, c->source, target, err));
-    return rs_metadata_finish_checks(c->source, false, c->policy.faults, err);
+    rs_pass pass = copying_pass(c);
+    return rs_pass_finish_checks(&pass, err);
 }
 
 typedef struct finishing {

@@ -5,9 +5,7 @@
 #include "prefetch.h"
 
 #include "base/parallel.h"
-#include "store/framing.h"
 
-#define CHECKING_THREADS 16
 #define MOST_ROOM_BYTES RS_GIB
 
 /* From a bucket, a visitor's tiles go in rounds: one thread has the short reads of as many tiles as
@@ -27,7 +25,8 @@ typedef struct tile_pass {
 /* ---- Memory. ---- */
 
 uint64_t rs_resources_tile_bytes(const rs_resources *resources, const rs_metadata *source) {
-    return rs_budget_divide(resources, source).tile_bytes / (1 + rs_work_copies(source));
+    rs_budget budget = rs_budget_divide(resources, source);
+    return rs_budget_largest_tile(&budget, 1, rs_work_copies(source));
 }
 
 /* Cuts the tiles, and lowers the number of threads if those are over budget, as whole chunks and
@@ -38,13 +37,13 @@ static rs_status cut_tiles(rs_tiling *tiling, uint64_t *thread_bytes, rs_budget 
     uint64_t copies = 1 + pass->needs_second_tile;
     uint64_t work =
         rs_max(rs_work_copies(pass->source), pass->visit ? rs_work_copies(pass->other) : 0);
-    uint64_t most =
-        pass->journal ? rs_journal_tile_bytes(pass->journal) : b->tile_bytes / (copies + work);
+    uint64_t most = pass->journal ? rs_journal_tile_bytes(pass->journal)
+                                  : rs_budget_largest_tile(b, copies, work);
     RS_TRY(rs_tiling_make(tiling, pass, most, arena, err));
     uint64_t tile = tiling->largest_tile;
     uint64_t encoded = pass->ordered_tile_bytes ? tile + tile / 2 : 0;
+    b->work_bytes = rs_budget_work(b, most, copies, work);
     /* A target may want a tile twice, as master and as weight, or in a type twice as wide. */
-    b->work_bytes = work * most;
     if (!pass->visit && tile + b->work_bytes < b->tile_bytes)
         b->slack_bytes += rs_min(tile, b->tile_bytes - tile - b->work_bytes);
     *thread_bytes = b->staging_bytes + b->slack_bytes + tile * copies + encoded + b->work_bytes;
@@ -190,36 +189,7 @@ static rs_status run_pool(rs_pass *pass, const rs_resources *resources, rs_arena
     return status;
 }
 
-static rs_status check_unchanged(void *source, size_t file, rs_error *err) {
-    return rs_file_check_unchanged(((const rs_metadata *)source)->files.items[file], err);
-}
-
-static rs_status finish_checks(const rs_metadata *source, rs_check_scope scope, rs_faults *faults,
-                               rs_arena *scratch, rs_error *err) {
-    char *block;
-    RS_NEW(block, RS_CHECKSUM_BLOCK, scratch, err);
-    if (source->checkpoints.count == 0)
-        RS_TRY(rs_metadata_check_padding(source, faults, scratch, err));
-    RS_EACH (checkpoint, source->checkpoints)
-        RS_TRY(rs_metadata_check_padding(*checkpoint, faults, scratch, err));
-    RS_TRY(rs_check_small_blocks(source->files.items, source->files.count, scope, scratch, err));
-    RS_EACH (file, source->files)
-        RS_TRY(rs_tolerate(faults, rs_checksums_finish(*file, scope, block, err), err));
-    size_t threads = rs_min(source->files.count / CHECKING_THREADS + 1, CHECKING_THREADS);
-    return rs_parallel(source->files.count, threads, check_unchanged, (void *)source, err);
-}
-
-rs_status rs_metadata_finish_checks(const rs_metadata *source, bool checks_all, rs_faults *faults,
-                                    rs_error *err) {
-    rs_check_scope scope = checks_all ? RS_CHECK_ALL : RS_CHECK_TOUCHED;
-    RS_TRY_IN_SCRATCH(scratch, finish_checks(source, scope, faults, &scratch, err));
-    return RS_OK;
-}
-
 rs_status rs_pass_run(rs_pass *pass, const rs_resources *resources, rs_error *err) {
     RS_TRY_IN_SCRATCH(arena, run_pool(pass, resources, &arena, err));
-    return pass->transport || pass->read_terms
-               ? RS_OK
-               : rs_metadata_finish_checks(pass->source, pass->checks_everything,
-                                           pass->policy.faults, err);
+    return pass->transport || pass->read_terms ? RS_OK : rs_pass_finish_checks(pass, err);
 }

@@ -34,11 +34,42 @@ uint64_t rs_resources_memory(const rs_resources *resources, bool uses_bucket) {
     return uses_bucket ? RS_DEFAULT_BUCKET_MEMORY : RS_DEFAULT_MEMORY;
 }
 
+/* Of the largest matrix that is transposed in deriving a slot, or 0. */
+static uint64_t matrix_elements(const rs_derivation *derivation) {
+    uint64_t elements = derivation ? derivation->matrix_elements : 0;
+    for (size_t i = 0; derivation && i < derivation->input_count; i++) {
+        const rs_input *input = &derivation->inputs[i];
+        elements =
+            rs_max(elements,
+                   matrix_elements(rs_derivation_of(input->metadata, input->param, input->slot)));
+    }
+    return elements;
+}
+
+static uint64_t largest_matrix_bytes(const rs_metadata *source) {
+    uint64_t bytes = 0;
+    if (rs_work_copies(source) == 0)
+        return 0;
+    RS_EACH (param, source->model.params) {
+        const rs_slot *weight = &param->slots[RS_WEIGHT];
+        if (weight->derived)
+            bytes = rs_max(bytes, matrix_elements(weight->derived) * rs_dtype_size(weight->dtype));
+    }
+    return rs_round_up(bytes, RS_KIB);
+}
+
+/* A tile may take most of a thread's memory in order to hold such a matrix, which is transposed in
+ * small bands. */
+static uint64_t with_least_work(uint64_t tile_bytes) {
+    return tile_bytes + tile_bytes / 4;
+}
+
 /* With large pages, staging can exceed its quarter of a thread's memory; fewer threads then run. */
 rs_budget rs_budget_divide(const rs_resources *resources, const rs_metadata *source) {
     bool is_remote = source && rs_metadata_is_remote(source);
     uint64_t page = sysconf(_SC_PAGESIZE);
     uint64_t memory = rs_resources_memory(resources, is_remote);
+    uint64_t matrix = largest_matrix_bytes(source);
     uint64_t threads;
     if (resources->threads > 0) {
         threads = rs_min(resources->threads, memory / RS_LEAST_MEMORY);
@@ -49,6 +80,8 @@ rs_budget rs_budget_divide(const rs_resources *resources, const rs_metadata *sou
                          MOST_DEFAULT_THREADS);
         if (is_remote) /* they mostly wait */
             threads = MOST_DEFAULT_THREADS;
+        uint64_t for_matrix = with_least_work(matrix) + MOST_STAGING_BYTES + MOST_SLACK_BYTES;
+        threads = rs_min(threads, rs_max(memory / for_matrix, FEWEST_DEFAULT_THREADS));
         threads = rs_max(rs_min(threads, memory / LEAST_DEFAULT_THREAD_BYTES), 1);
     }
     uint64_t each = memory / threads;
@@ -58,11 +91,24 @@ rs_budget rs_budget_divide(const rs_resources *resources, const rs_metadata *sou
                        .threads = (int)threads,
                        .staging_bytes = rs_max(staging, FEWEST_STAGING_PAGES * page),
                        .tile_bytes = each - staging - slack,
-                       .slack_bytes = slack};
+                       .slack_bytes = slack,
+                       .matrix_bytes = matrix};
 }
 
 uint64_t rs_work_copies(const rs_metadata *source) {
     return source && source->checkpoints.count > 0 ? 2 : 0;
+}
+
+uint64_t rs_budget_largest_tile(const rs_budget *b, uint64_t copies, uint64_t work_copies) {
+    bool has_room = with_least_work(b->matrix_bytes * copies) <= b->tile_bytes;
+    return rs_max(b->tile_bytes / (copies + work_copies), has_room ? b->matrix_bytes : 0);
+}
+
+uint64_t rs_budget_work(const rs_budget *b, uint64_t tile_bytes, uint64_t copies,
+                        uint64_t work_copies) {
+    uint64_t tiles = tile_bytes * copies;
+    uint64_t left = rs_max(b->tile_bytes, with_least_work(tiles)) - tiles;
+    return rs_min(tile_bytes * work_copies, left);
 }
 
 typedef struct mapped_buffer {
@@ -102,6 +148,8 @@ static rs_status set_up_thread(rs_thread *thread, rs_pool *pool, const rs_budget
                           .source = pass->source,
                           .transport = pass->transport,
                           .read_terms = pass->read_terms,
+                          .uncounted = pass->uncounted,
+                          .read_log = &pool->read_log,
                           .policy = pass->policy};
     RS_TRY(rs_arena_defer(arena, free_arena, &thread->arena, err));
     if (!has_buffers)
@@ -220,7 +268,12 @@ rs_status rs_pool_run(rs_pool *pool, const rs_budget *budget, const rs_resources
     RS_NEW(ids, count, arena, err);
     for (int i = 0; i < count; i++)
         RS_TRY(set_up_thread(&threads[i], pool, budget, i < budget->threads, arena, err));
-    return run_threads(pool, threads, ids, count, resources, err);
+    pool->read_log = (rs_read_log){.lock = PTHREAD_MUTEX_INITIALIZER};
+    rs_status status = run_threads(pool, threads, ids, count, resources, err);
+    if (status == RS_OK)
+        status = rs_read_log_check(&pool->read_log, err);
+    rs_arena_free(&pool->read_log.arena);
+    return status;
 }
 
 void rs_pool_choose_range(rs_pool *pool, uint64_t count,

@@ -17,6 +17,7 @@ typedef struct rs_budget {
     uint64_t tile_bytes;    /* the most that a tile may have */
     uint64_t slack_bytes;   /* after the tile, since its write items can take more room */
     uint64_t work_bytes;    /* for derived tensors */
+    uint64_t matrix_bytes;  /* of the largest that a derivation transposes */
 } rs_budget;
 
 typedef struct rs_pool {
@@ -28,6 +29,7 @@ typedef struct rs_pool {
     uint64_t end;
     uint64_t total_bytes;
     _Atomic uint64_t bytes_done;
+    rs_read_log read_log;
     atomic_bool has_failed;
     pthread_mutex_t lock; /* guards the fields below, and what `work` chooses */
     pthread_cond_t thread_ended;
@@ -44,6 +46,11 @@ uint64_t rs_resources_memory(const rs_resources *resources, bool uses_bucket);
 rs_budget rs_budget_divide(const rs_resources *resources, const rs_metadata *source);
 /* Derived tensors are computed in up to this many times the memory of their tiles. */
 uint64_t rs_work_copies(const rs_metadata *source);
+/* The most bytes of one tile, when the budget's are for `copies` tiles and their work memory. */
+uint64_t rs_budget_largest_tile(const rs_budget *budget, uint64_t copies, uint64_t work_copies);
+/* The work memory beside `copies` tiles of that size. */
+uint64_t rs_budget_work(const rs_budget *budget, uint64_t tile_bytes, uint64_t copies,
+                        uint64_t work_copies);
 
 /* Memory that the arena owns, and that costs nothing until it is touched. */
 rs_status rs_map_buffer(char **out, uint64_t bytes, rs_arena *arena, rs_error *err);

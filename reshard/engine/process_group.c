@@ -2,6 +2,8 @@
 
 #include "engine/pass.h"
 
+#define MESSAGE_BYTES (4 * RS_MIB)
+
 /* ---- Files. ---- */
 
 typedef struct sized_file {
@@ -51,12 +53,26 @@ uint64_t rs_transport_sum(const rs_transport *transport, uint64_t own) {
     return sum;
 }
 
+/* A single run may be too long for one message. */
+static rs_status send_runs(const rs_transport *transport, rs_file_runs runs, const char *bytes,
+                           rs_error *err) {
+    int writer = transport->group.writers[runs.file];
+    while (runs.count == 1 && runs.run_bytes > RS_MAX_RUNS_SPAN) {
+        rs_file_runs first = runs;
+        first.run_bytes = MESSAGE_BYTES;
+        RS_TRY(transport->send(transport->group.state, writer, first, bytes, err));
+        runs.offset += MESSAGE_BYTES;
+        runs.run_bytes -= MESSAGE_BYTES;
+        bytes += MESSAGE_BYTES;
+    }
+    return transport->send(transport->group.state, writer, runs, bytes, err);
+}
+
 rs_status rs_write_runs(const rs_transport *transport, const rs_metadata *target, rs_file_runs runs,
                         const char *bytes, rs_error *err) {
     rs_file *file = target->files.items[runs.file];
     if (transport && !rs_process_group_owns_file(&transport->group, runs.file))
-        return transport->send(transport->group.state, transport->group.writers[runs.file], runs,
-                               bytes, err);
+        return send_runs(transport, runs, bytes, err);
     for (uint64_t run = 0; run < runs.count; run++)
         RS_TRY(rs_file_write_bulk(file, bytes + run * runs.memory_pitch,
                                   runs.offset + run * runs.file_pitch, runs.run_bytes, err));
@@ -81,12 +97,13 @@ static rs_status take_terms(rs_file_terms *terms, const rs_transport *transport,
         RS_EACH (block, sums->blocks) {
             rs_term term = {
                 .block = block - sums->blocks.items, .bytes = block->seen, .value = block->terms};
-            if (term.bytes > 0)
+            if (term.bytes > 0 || block->state == RS_BLOCK_POSTPONED)
                 RS_PUSH(*terms,
                         ((rs_file_term){.term = term, .file = file, .is_written = is_written}),
                         scratch, err);
             block->seen = 0;
             block->terms = 0;
+            block->state = RS_BLOCK_UNTOUCHED;
         }
     }
     return RS_OK;

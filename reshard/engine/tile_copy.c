@@ -2,7 +2,8 @@
  *
  * They are filled straight from the read items where possible, which saves a copy of every byte;
  * the tile buffer then holds the write items. Otherwise the tile is loaded first, and the write
- * items pass through the staging buffer one by one. When a batch is filled, the write items are
+ * items pass through the staging buffer one by one, unless the tile is one range of a file and can
+ * be written where it is loaded. When a batch is filled, the write items are
  * already in their places in its parts, which are checksummed and written whole. */
 #include "io_item.h"
 
@@ -280,6 +281,41 @@ static rs_status write_loaded_tile(rs_thread *thread, rs_error *err) {
     return RS_OK;
 }
 
+/* Whether the tile's write items hold all of it, once, and in one extent. */
+static bool is_in_one_extent(const rs_tile *tile, const rs_io_plan *writes) {
+    uint64_t elements = 0;
+    if (tile->count != 1 || writes->overlaps.count != 1 ||
+        writes->overlaps.items[0].stored_box->box->gap > 0)
+        return false;
+    RS_EACH (write, writes->items) {
+        const rs_extent *first = &writes->items.items[0].extent;
+        if (write->extent.file != first->file || write->extent.offset != first->offset)
+            return false;
+        elements += rs_rect_area(write->stored);
+    }
+    return elements == rs_rect_area(tile->items[0].rect);
+}
+
+/* If the tile will lie in memory as in one range of a file: joins its write items, and moves it to
+ * their place in the tile buffer. */
+static bool place_for_writing(rs_io_item *joined, rs_tile *tile, const rs_thread *thread) {
+    if (thread->filling || !is_in_one_extent(tile, &thread->writes))
+        return false;
+    const rs_matrix *values = &thread->writes.overlaps.items[0].values;
+    *joined = thread->writes.items.items[0];
+    bool is_as_stored = values->dtype == joined->buffer.dtype && values->col_stride == 1 &&
+                        joined->offset % rs_dtype_size(values->dtype) == 0;
+    joined->stored = thread->writes.overlaps.items[0].stored;
+    joined->buffer = *values;
+    joined->sums_on_fill = false;
+    if (!is_as_stored || !rs_io_item_is_contiguous(joined) ||
+        rs_io_item_room(joined) > thread->tile_buffer_bytes)
+        return false;
+    rs_io_item_place(joined, thread->tile_buffer);
+    tile->items[0].values.data = joined->buffer.data;
+    return true;
+}
+
 rs_status rs_tile_copy(const rs_metadata *target, const rs_metadata *source, rs_tile *tile,
                        rs_thread *thread, rs_error *err) {
     bool is_derived = rs_tile_is_derived(source, tile);
@@ -298,8 +334,11 @@ rs_status rs_tile_copy(const rs_metadata *target, const rs_metadata *source, rs_
     if (is_in_files)
         RS_TRY(rs_plan_reads(thread, source, tile, err));
     if (!is_in_files || must_load_tile(thread)) {
+        rs_io_item whole;
+        bool is_in_place = place_for_writing(&whole, tile, thread);
         RS_TRY(rs_tile_load(source, tile, thread, err));
-        return write_loaded_tile(thread, err);
+        return is_in_place ? rs_write_item_write(&whole, thread, err)
+                           : write_loaded_tile(thread, err);
     }
     bool source_rows_suit = true;
     RS_EACH (overlap, thread->reads.overlaps)

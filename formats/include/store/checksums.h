@@ -1,5 +1,5 @@
 /* A file's CRCs, one for each block. Parts of a block may be read or written in any order, by any
- * thread. Each byte passes once, unless tensors overlap. */
+ * thread. Each byte passes once; store/read_log.h is for those that may not. */
 #ifndef RS_STORE_CHECKSUMS_H
 #define RS_STORE_CHECKSUMS_H
 
@@ -12,22 +12,36 @@
 
 #define RS_CHECKSUM_BLOCK (4 * RS_MIB)
 
+/* What a pass knows of a block, apart from the bytes that it has counted. */
+typedef enum rs_block_state {
+    RS_BLOCK_UNTOUCHED,
+    RS_BLOCK_POSTPONED, /* bytes of it were used without being counted, so it must be checked */
+    RS_BLOCK_CHECKED,   /* by a read log */
+} rs_block_state;
+
 typedef struct rs_checksum {
     uint64_t offset;
     uint64_t size;
     uint32_t expected;      /* when reading */
     _Atomic uint32_t terms; /* XOR of rs_crc32_term over the parts seen */
     _Atomic uint64_t seen;  /* bytes */
+    _Atomic rs_block_state state;
     bool holds_tensor_data;
 } rs_checksum;
+
+/* What the terms of all the bytes of an undamaged block come to. */
+static inline uint32_t rs_whole_block_term(const rs_checksum *block) {
+    return block->expected ^ rs_crc32_of_zeros(block->size);
+}
 
 typedef struct rs_checksums {
     RS_ARRAY(rs_checksum) blocks; /* in order; ours tile the file */
     bool are_foreign;             /* the file's own, as a zip has: of any size, and with gaps */
-    bool has_overlaps;            /* tensors share bytes, so some are read twice */
+    bool has_overlaps;            /* tensors share bytes, so no read of it is counted */
 } rs_checksums;
 
-/* A CRC term: what some bytes contribute to the CRC of one block (see copy/crc.h). */
+/* A CRC term: what some bytes contribute to the CRC of one block (see copy/crc.h). One of no
+ * bytes postpones its block. */
 typedef struct rs_term {
     uint64_t block;
     uint64_t bytes;
@@ -84,7 +98,7 @@ rs_status rs_checksums_fail(const rs_file *file, const rs_checksum *block, rs_er
 /* The functions below do nothing for a file without checksums. */
 
 typedef struct rs_blocks {
-    const rs_checksum *items;
+    rs_checksum *items;
     size_t count;
 } rs_blocks;
 
@@ -98,12 +112,13 @@ rs_status rs_checksums_compare_range(rs_file *file, uint64_t offset, uint64_t si
 rs_status rs_checksums_check(rs_file *file, rs_crc_input *input, uint64_t offset,
                              rs_term_listener *listener, rs_error *err);
 
-/* For bytes that may be read more than once: leaves their blocks to rs_checksums_finish. */
+/* For bytes that are used but not counted: leaves their blocks to rs_checksums_finish, unless
+ * something checks them before. */
 void rs_checksums_postpone(rs_file *file, uint64_t offset, uint64_t size,
                            rs_term_listener *listener);
 
 bool rs_checksums_are_partly_read(const rs_file *file);
-/* Reads what lies of a range in blocks that were read in part, so that padding completes them.
+/* Reads what lies of a range in blocks that were counted in part, in order to complete them.
  * `scratch` holds RS_CHECKSUM_BLOCK bytes. */
 rs_status rs_checksums_fill(rs_file *file, uint64_t offset, uint64_t end, void *scratch,
                             rs_error *err);

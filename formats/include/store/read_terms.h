@@ -23,11 +23,6 @@ uint64_t rs_range_hash(uint64_t begin, uint64_t end);
 /* Adds bytes that lie within the block. */
 void rs_block_terms_add(rs_block_terms *terms, const void *bytes, uint64_t offset, uint64_t size);
 
-/* What the terms of all the bytes of an undamaged block come to. */
-static inline uint32_t rs_whole_block_term(const rs_checksum *block) {
-    return block->expected ^ rs_crc32_of_zeros(block->size);
-}
-
 /* Start with `{.lock = PTHREAD_MUTEX_INITIALIZER}`, and free the arena. */
 typedef struct rs_read_terms {
     pthread_mutex_t lock;

@@ -15,7 +15,7 @@ typedef struct rs_input {
     size_t param;
     int slot;
     /* A pass may load some of its elements more than once, for this derivation or through another.
-     * Its checksums are then checked by reading it again at the end, and not on the way. */
+     * Its reads then go to the pass's read log. */
     bool is_reread;
 } rs_input;
 
@@ -29,6 +29,9 @@ typedef struct rs_derivation {
     /* If not 0, a parameter whose weight, one element for each group, the operation gives on the
      * way. A conversion then reads the inputs once for both. */
     size_t by_product;
+    /* If not 0, it transposes matrices of this many elements. A smaller tile reads all the inputs
+     * of its matrix for a part of it. */
+    uint64_t matrix_elements;
     const rs_stored_box *boxes; /* (inputs), without extents; see tensor/rearrange.h */
     bool transposes_product;    /* see rs_merge_operation, as for the next */
     const struct rs_product_part *product_part;

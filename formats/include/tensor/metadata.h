@@ -153,10 +153,6 @@ rs_status rs_metadata_index(rs_metadata *metadata, rs_error *err);
  * parameters that need no slot at all. */
 rs_status rs_metadata_check(const rs_metadata *metadata, bool (*may_be_absent)(const rs_param *),
                             rs_faults *faults, rs_error *err);
-/* After a pass: completes the checksums that were read in part with the bytes that no extent
- * holds, which saves reading them again. */
-rs_status rs_metadata_check_padding(const rs_metadata *metadata, rs_faults *faults,
-                                    rs_arena *scratch, rs_error *err);
 /* Tells the checksums of each file whether its tensors share bytes. */
 rs_status rs_metadata_find_overlaps(rs_metadata *metadata, rs_arena *scratch, rs_error *err);
 /* Counts each slice of a sliced extent. */

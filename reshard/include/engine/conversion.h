@@ -27,6 +27,7 @@ typedef struct rs_conversion {
     uint64_t bytes_written;
     RS_ARRAY(rs_computed) computed;
     rs_regions regions; /* a rank of a group may narrow them to what its own files need */
+    rs_uncounted uncounted;
     const rs_process_group *group; /* NULL for one process, as a format with an encoder needs */
     rs_transport *transport;       /* or NULL; sets `group`, and needs `can_continue` */
 } rs_conversion;

@@ -10,6 +10,7 @@
 #ifndef RS_ENGINE_PASS_H
 #define RS_ENGINE_PASS_H
 
+#include "store/read_log.h"
 #include "store/read_terms.h"
 #include "tensor/derived.h"
 
@@ -35,6 +36,14 @@ static inline rs_region rs_whole_region(const rs_model *model, size_t param, int
                        .other_param = param,
                        .other_slot = slot};
 }
+
+/* The shards of one stored checkpoint that a pass does not read whole and exactly once. */
+typedef struct rs_uncounted_shards {
+    const rs_metadata *checkpoint;
+    uint16_t *slots; /* (shards), with a bit for each such slot */
+} rs_uncounted_shards;
+
+typedef RS_ARRAY(rs_uncounted_shards) rs_uncounted;
 
 /* What a tile holds of one region. */
 typedef struct rs_tile_part {
@@ -110,6 +119,8 @@ typedef struct rs_thread {
     const struct rs_transport *transport; /* the pass's */
     rs_read_policy policy;                /* the pass's */
     rs_read_terms *read_terms;            /* the pass's */
+    rs_uncounted uncounted;               /* the pass's */
+    rs_read_log *read_log;                /* the pool's */
     uint64_t bytes_read;
 } rs_thread;
 
@@ -141,6 +152,7 @@ typedef struct rs_pass {
     /* If not NULL, it takes the CRC terms of what is read, so the source stays unchanged and may be
      * shared. The caller then checks the blocks that were read in part. */
     rs_read_terms *read_terms;
+    rs_uncounted uncounted; /* may be empty, if the regions leave out no part of a block */
     rs_read_policy policy;
     bool needs_second_tile;
     bool fills_parts; /* its target is in memory, where short runs cost little */
@@ -167,9 +179,15 @@ rs_status rs_pass_memory(uint64_t *out, const rs_pass *pass, const rs_resources 
 /* Also checks the checksums of all that it reads, and compares replicas. */
 rs_status rs_pass_run(rs_pass *pass, const rs_resources *resources, rs_error *err);
 
-/* Checks the rest of each checksum block that was read in part, or else all unchecked blocks. */
-rs_status rs_metadata_finish_checks(const rs_metadata *source, bool checks_all, rs_faults *faults,
-                                    rs_error *err);
+/* ---- The source's checksums (source_checks.c). ---- */
+
+/* For regions that begin at the first row of their slots, and have whole rows. */
+rs_status rs_find_uncounted(rs_uncounted *out, const rs_metadata *source, rs_regions regions,
+                            rs_arena *arena, rs_error *err);
+bool rs_extent_is_counted(const rs_extent *extent, const rs_metadata *checkpoint,
+                          rs_uncounted uncounted);
+/* Checks the rest of each block that the pass has touched, or else all unchecked blocks. */
+rs_status rs_pass_finish_checks(const rs_pass *pass, rs_error *err);
 
 /* ---- For visitors. ---- */
 

@@ -168,6 +168,22 @@ def test_mxfp4_of_several_bands(tmp_path, dtype):
         assert_same(load(out), {"down_proj": expected})
 
 
+@pytest.mark.parametrize("resources", [[], ["--memory", "16M", "--threads", 1]])
+def test_mxfp4_is_read_once_if_an_expert_fits_a_thread(tmp_path, resources):
+    """An expert has 8 MB, so no work memory of twice its size fits beside it in 16M."""
+    random = np.random.default_rng(6)
+    blocks = random.integers(0, 256, (2, 2000, 64, 16), "u1")
+    scales = random.integers(100, 140, (2, 2000, 64), "u1")
+    values = unpack(blocks) * np.exp2(scales.astype("f4") - 127)[..., None]
+    expected = values.reshape(2, 2000, -1).transpose(0, 2, 1).astype(TYPES["BF16"])
+    config = {"model_type": "new", "quantization_config": {"quant_method": "mxfp4"}}
+    source = save(tmp_path / "in", {"down_proj_blocks": blocks, "down_proj_scales": scales}, config)
+    said = report("convert", source, tmp_path / "out", "--dtype", "bf16", *resources)
+    assert said["bytes_read"] == blocks.nbytes + scales.nbytes
+    assert_same(load(tmp_path / "out"), {"down_proj": expected})
+    reshard("verify", tmp_path / "out")
+
+
 @pytest.fixture(scope="module")
 def gpt_oss(tmp_path_factory):
     """A model in MXFP4, and the same in bf16."""
