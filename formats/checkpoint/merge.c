@@ -327,6 +327,7 @@ static rs_status merge_layer(rs_metadata *tuned, const merger *m, const adapter 
         [RS_MERGE_B] = choose_input(m, m->source, found->b),
     };
     inputs[RS_MERGE_A].is_reread = inputs[RS_MERGE_B].is_reread = true;
+    inputs[RS_MERGE_A].is_shared = inputs[RS_MERGE_B].is_shared = true;
     for (size_t i = 0; i < RS_MERGE_INPUTS; i++)
         if (!rs_dtype_is_castable(rs_input_dtype(&inputs[i])))
             return rs_fail(m->err, RS_EUNSUPPORTED, "'%s' is not bf16, fp16 or fp32",

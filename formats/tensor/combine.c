@@ -4,6 +4,7 @@
 
 /* Rows that lie a power of two apart would compete for one set of the cache. */
 #define ROW_PADDING 16
+#define NARROWEST_BAND 64
 
 rs_status rs_param_derive_weight(rs_param *param, rs_derivation derivation, rs_arena *arena,
                                  rs_error *err) {
@@ -82,14 +83,26 @@ static factor_place place_of(const rs_derivation *derivation, rs_rect rect, bool
                           .step = step};
 }
 
+/* At a high rank, the factor for all columns is larger than a tile of wide rows. So the product is
+ * taken in bands of columns, whose factor has about an eighth of the rectangle's elements. */
+static rs_rect first_band(const rs_derivation *derivation, rs_rect rect) {
+    rs_rect band = rect;
+    band.cols = 1;
+    uint64_t for_column = rs_rect_area(place_of(derivation, band, false).rect);
+    band.cols =
+        rs_min(rs_round_up(rs_rect_area(rect) / 8 / for_column + 1, NARROWEST_BAND), rect.cols);
+    return band;
+}
+
 /* Each factor is held twice: as stored, and in fp32. */
 static uint64_t merge_work(const rs_derivation *derivation, rs_rect rect) {
     uint64_t rank = adapter_rank(derivation);
     rs_dtype base = rs_input_dtype(&derivation->inputs[RS_MERGE_BASE]);
+    rs_rect band = first_band(derivation, rect);
     return rs_work_bytes(base, rect.rows, rect.cols) + rs_work_bytes(RS_F32, rect.rows, rank) +
-           rs_work_bytes(RS_F32, rank, rect.cols + ROW_PADDING) +
+           rs_work_bytes(RS_F32, rank, band.cols + ROW_PADDING) +
            rs_work_bytes(RS_F32, 1, rs_rect_area(place_of(derivation, rect, true).rect)) +
-           rs_work_bytes(RS_F32, 1, rs_rect_area(place_of(derivation, rect, false).rect));
+           rs_work_bytes(RS_F32, 1, rs_rect_area(place_of(derivation, band, false).rect));
 }
 
 /* Fills `factor` (the rectangle's rows or columns, rank). It passes through the slot's own type, as
@@ -114,21 +127,32 @@ static rs_status load_factor(rs_matrix factor, rs_evaluation *e, bool is_for_row
     return RS_OK;
 }
 
+/* `e` is a copy, so each band uses the same work memory. `base` is that of its whole rectangle. */
+static rs_status merge_band(rs_evaluation e, rs_rect band, const rs_matrix *base,
+                            const rs_matrix *left, rs_error *err) {
+    rs_matrix values = rs_part_of(&e.values, e.rect, band);
+    rs_matrix own_base = rs_part_of(base, e.rect, band);
+    rs_matrix right = rs_evaluation_matrix(&e, RS_F32, left->cols, band.cols + ROW_PADDING);
+    right.cols = band.cols;
+    e.rect = band;
+    RS_TRY(load_factor(rs_matrix_transposed(right), &e, false, err));
+    rs_add_product(&values, &own_base, left, &right, (float)e.derivation->constant,
+                   e.derivation->product_part != NULL);
+    return RS_OK;
+}
+
 static rs_status merge(rs_evaluation *e, rs_error *err) {
     const rs_input *input = &e->derivation->inputs[RS_MERGE_BASE];
-    uint64_t rank = adapter_rank(e->derivation);
     rs_rect rect = e->rect;
-    rs_matrix left = rs_evaluation_matrix(e, RS_F32, rect.rows, rank);
-    rs_matrix right = rs_evaluation_matrix(e, RS_F32, rank, rect.cols + ROW_PADDING);
-    right.cols = rect.cols;
+    rs_matrix left = rs_evaluation_matrix(e, RS_F32, rect.rows, adapter_rank(e->derivation));
     RS_TRY(load_factor(left, e, true, err));
-    RS_TRY(load_factor(rs_matrix_transposed(right), e, false, err));
     rs_matrix base = e->values;
     if (rs_input_dtype(input) != base.dtype)
         base = rs_evaluation_matrix(e, rs_input_dtype(input), rect.rows, rect.cols);
     RS_TRY(e->load(e, input, rect, &base, err));
-    rs_add_product(&e->values, &base, &left, &right, (float)e->derivation->constant,
-                   e->derivation->product_part != NULL);
+    for (rs_rect band = first_band(e->derivation, rect); band.col < rect.col + rect.cols;
+         band.col += band.cols)
+        RS_TRY(merge_band(*e, rs_rect_overlap(band, rect), &base, &left, err));
     return RS_OK;
 }
 

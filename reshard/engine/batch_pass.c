@@ -275,7 +275,7 @@ uint64_t rs_parts_memory(const rs_parts *parts, const rs_resources *resources) {
     uint64_t reads = parts->fetch_bytes ? parts->conversion->bytes_read : 0;
     uint64_t batches = parts->batches_at_once * (parts->batch_bytes + parts->fetch_bytes);
     uint64_t tile = rs_min(b.tile_bytes, MOST_USUAL_TILE_BYTES);
-    return rs_min(batches, rooms + reads) +
+    return rs_min(batches, rooms + reads) + b.cache_bytes +
            rs_min(b.threads * (b.staging_bytes + tile + b.work_bytes), rooms) +
            parts->parts.capacity * sizeof(rs_file_part);
 }

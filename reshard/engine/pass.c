@@ -66,7 +66,8 @@ static rs_status plan_pass(tile_pass *run, rs_budget *budget, const rs_pass *pas
         own.memory = memory / 4 * 3;
     *budget = rs_budget_divide(&own, is_other_remote ? pass->other : pass->source);
     RS_TRY(cut_tiles(&run->tiling, &run->thread_bytes, budget, pass, arena, err));
-    run->room_bytes = has_rounds ? memory - rs_min(memory, budget->threads * run->thread_bytes) : 0;
+    uint64_t taken = budget->threads * run->thread_bytes + budget->cache_bytes;
+    run->room_bytes = has_rounds ? memory - rs_min(memory, taken) : 0;
     run->room_bytes = rs_min(run->room_bytes, MOST_ROOM_BYTES);
     run->fetching_threads = resources->threads > 0 ? resources->threads : RS_THREADS_FOR_BUCKETS;
     return RS_OK;
@@ -80,7 +81,7 @@ static rs_status count_memory(uint64_t *out, const rs_pass *pass, const rs_resou
     RS_TRY(plan_pass(&run, &budget, pass, resources, scratch, err));
     for (uint64_t index = 0; index < run.tiling.tile_count && reads < run.room_bytes; index++)
         reads += rs_tiling_bytes(&run.tiling, index);
-    *out = budget.threads * run.thread_bytes + rs_min(reads, run.room_bytes);
+    *out = budget.threads * run.thread_bytes + budget.cache_bytes + rs_min(reads, run.room_bytes);
     return RS_OK;
 }
 

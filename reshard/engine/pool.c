@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include "input_cache.h"
 #include "journal.h"
 #include "store/folder.h"
 
@@ -69,6 +70,8 @@ rs_budget rs_budget_divide(const rs_resources *resources, const rs_metadata *sou
     bool is_remote = source && rs_metadata_is_remote(source);
     uint64_t page = sysconf(_SC_PAGESIZE);
     uint64_t memory = rs_resources_memory(resources, is_remote);
+    uint64_t cache = rs_input_cache_room(source, memory - RS_LEAST_MEMORY);
+    memory -= cache;
     uint64_t matrix = largest_matrix_bytes(source);
     uint64_t threads;
     if (resources->threads > 0) {
@@ -88,6 +91,7 @@ rs_budget rs_budget_divide(const rs_resources *resources, const rs_metadata *sou
     uint64_t staging = rs_min(each / 4, MOST_STAGING_BYTES) / page * page;
     uint64_t slack = rs_min(each / 32, MOST_SLACK_BYTES) / page * page;
     return (rs_budget){.memory = memory,
+                       .cache_bytes = cache,
                        .threads = (int)threads,
                        .staging_bytes = rs_max(staging, FEWEST_STAGING_PAGES * page),
                        .tile_bytes = each - staging - slack,
@@ -150,6 +154,7 @@ static rs_status set_up_thread(rs_thread *thread, rs_pool *pool, const rs_budget
                           .read_terms = pass->read_terms,
                           .uncounted = pass->uncounted,
                           .read_log = &pool->read_log,
+                          .input_cache = pool->input_cache,
                           .policy = pass->policy};
     RS_TRY(rs_arena_defer(arena, free_arena, &thread->arena, err));
     if (!has_buffers)
@@ -266,6 +271,7 @@ rs_status rs_pool_run(rs_pool *pool, const rs_budget *budget, const rs_resources
         return RS_OK;
     RS_NEW(threads, count, arena, err);
     RS_NEW(ids, count, arena, err);
+    RS_TRY(rs_input_cache_new(&pool->input_cache, budget->cache_bytes, arena, err));
     for (int i = 0; i < count; i++)
         RS_TRY(set_up_thread(&threads[i], pool, budget, i < budget->threads, arena, err));
     pool->read_log = (rs_read_log){.lock = PTHREAD_MUTEX_INITIALIZER};

@@ -10,7 +10,8 @@
 
 /* How memory is divided among threads. */
 typedef struct rs_budget {
-    uint64_t memory;
+    uint64_t memory;      /* of all threads */
+    uint64_t cache_bytes; /* beside that, for the inputs that they share */
     int threads;
     int io_threads;         /* further ones without buffers, for reading and writing whole parts */
     uint64_t staging_bytes; /* of each thread, as are the next */
@@ -30,6 +31,7 @@ typedef struct rs_pool {
     uint64_t total_bytes;
     _Atomic uint64_t bytes_done;
     rs_read_log read_log;
+    struct rs_input_cache *input_cache;
     atomic_bool has_failed;
     pthread_mutex_t lock; /* guards the fields below, and what `work` chooses */
     pthread_cond_t thread_ended;

@@ -1,4 +1,5 @@
 /* Computing the parts of a tile that are derived tensors, within the thread's work memory. */
+#include "input_cache.h"
 #include "io_item.h"
 
 /* The work memory of the next level of derivations. Deeper levels have their own. */
@@ -16,17 +17,7 @@ static rs_status enter_level(char **out, uint64_t bytes, rs_thread *thread, rs_e
 
 static rs_status load_input(const rs_evaluation *e, const rs_input *input, rs_rect rect,
                             const rs_matrix *values, rs_error *err) {
-    rs_thread *thread = e->thread;
-    rs_tile_part part = {
-        .param = input->param, .slot = input->slot, .rect = rect, .values = *values};
-    bool was_rereading = thread->is_rereading;
-    thread->is_rereading |= input->is_reread;
-    thread->depth++;
-    rs_status status =
-        rs_tile_load(input->metadata, &(rs_tile){.items = &part, .count = 1}, thread, err);
-    thread->depth--;
-    thread->is_rereading = was_rereading;
-    return status;
+    return rs_input_load(input, rect, values, e->thread, err);
 }
 
 /* Cuts a rectangle in two between grains, keeping rows whole where it can. Returns false if it is

@@ -17,6 +17,7 @@ typedef struct rs_input {
     /* A pass may load some of its elements more than once, for this derivation or through another.
      * Its reads then go to the pass's read log. */
     bool is_reread;
+    bool is_shared; /* most tiles of the result need much of it, so a pass keeps it in memory */
 } rs_input;
 
 typedef struct rs_derivation {

@@ -120,7 +120,8 @@ typedef struct rs_thread {
     rs_read_policy policy;                /* the pass's */
     rs_read_terms *read_terms;            /* the pass's */
     rs_uncounted uncounted;               /* the pass's */
-    rs_read_log *read_log;                /* the pool's */
+    rs_read_log *read_log;                /* the pool's, as is the next */
+    struct rs_input_cache *input_cache;
     uint64_t bytes_read;
 } rs_thread;
 
