@@ -1,13 +1,13 @@
 #include "checkpoint/merge.h"
 
 #include "checkpoint/adapter_config.h"
-#include "checkpoint/losses.h"
 #include "checkpoint/quantised.h"
 #include "checkpoint/target_parameters.h"
 #include "family/adapters.h"
 #include "family/model_class.h"
 #include "family/names.h"
 #include "family/wrappers.h"
+#include "merge_files.h"
 #include "tensor/combine.h"
 #include "tensor/origin.h"
 
@@ -372,10 +372,12 @@ static rs_status check_base(const merger *m) {
     const rs_param *quantised = rs_model_quantised(base);
     if (quantised)
         return rs_fail(m->err, RS_EUNSUPPORTED,
-                       "the base is quantised, as '%s' shows; give the unquantised model as --base",
+                       "the base is quantised, as '%s' shows; give --dtype bf16 to merge "
+                       "into block fp8 or MXFP4, or else the unquantised model as --base",
                        quantised->name);
     if (m->merge->base && rs_model_first_tuning(base))
         return rs_fail(m->err, RS_EUSAGE, "the base has adapters of its own");
+    RS_TRY(rs_merge_check_files(m->source, m->base, m->err));
     if (!job->family || !base->family)
         return RS_OK;
     RS_EACH (param, base->params) {
@@ -417,25 +419,6 @@ static rs_status begin(merger *m) {
     return RS_OK;
 }
 
-/* The job's tokenizer may have a template or tokens that the base's lacks, so its files come first.
- */
-static rs_status gather_files(rs_metadata *tuned, const merger *m) {
-    memset(&tuned->attachments, 0, sizeof tuned->attachments);
-    RS_EACH (file, m->source->attachments)
-        if (file->belonging == RS_OF_MODEL && !rs_same(file->state, RS_STATE_ADAPTERS))
-            RS_PUSH(tuned->attachments, *file, m->arena, m->err);
-    if (!m->merge->base)
-        return RS_OK;
-    RS_EACH (file, m->base->attachments)
-        if (file->belonging == RS_OF_MODEL && !rs_metadata_attachment(tuned, file->name))
-            RS_PUSH(tuned->attachments, *file, m->arena, m->err);
-    RS_EACH (state, m->source->extra_states)
-        RS_PUSH(tuned->extra_states, *state, m->arena, m->err);
-    tuned->path = m->source->path;
-    tuned->subformat = "merged";
-    return RS_OK;
-}
-
 static rs_status merge_all(const rs_metadata **out, merger *m) {
     const rs_merge *merge = m->merge;
     rs_metadata *tuned;
@@ -450,7 +433,11 @@ static rs_status merge_all(const rs_metadata **out, merger *m) {
         return rs_fail(m->err, RS_EUSAGE, "it has no LoRA adapter");
     RS_TRY(rs_metadata_derive(&tuned, m->replaced, m->arena, m->err));
     RS_TRY(merge_layers(tuned, m));
-    RS_TRY(gather_files(tuned, m));
+    RS_TRY(rs_merge_files(tuned, m->source, merge, m->err));
+    if (merge->base) {
+        tuned->path = m->source->path;
+        tuned->subformat = "merged";
+    }
     *out = tuned;
     if (m->has_untied)
         RS_TRY(

@@ -67,7 +67,7 @@ rs_status rs_source_locate(const char **path, rs_path_kind *kind, const rs_sourc
     return RS_OK;
 }
 
-static rs_status compare_files(bool *is_same, rs_file *a, rs_file *b, rs_error *err) {
+rs_status rs_files_equal(bool *is_same, rs_file *a, rs_file *b, rs_error *err) {
     char bytes[2][COMPARED_BYTES];
     *is_same = a->size == b->size;
     for (uint64_t at = 0; at < a->size && *is_same; at += COMPARED_BYTES) {
@@ -94,7 +94,7 @@ rs_status rs_source_copies_differ(bool *out, const rs_source *source, const char
             continue;
         RS_TRY(rs_file_open(&file, source->disk, path, err));
         if (first)
-            RS_TRY(compare_files(&is_same, first, file, err));
+            RS_TRY(rs_files_equal(&is_same, first, file, err));
         first = first ? first : file;
     }
     *out = !is_same;
@@ -134,7 +134,7 @@ rs_status rs_source_find_file(rs_file **out, const rs_source *source, const char
         RS_TRY(rs_lfs_refuse_pointer(file, err));
         bool is_same = true;
         if (*out && !may_differ)
-            RS_TRY(compare_files(&is_same, *out, file, err));
+            RS_TRY(rs_files_equal(&is_same, *out, file, err));
         if (!is_same)
             return rs_fail(err, RS_ECORRUPT,
                            "%s and %s differ, so the folders are not of one checkpoint",

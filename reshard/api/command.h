@@ -81,7 +81,8 @@ rs_status rs_note_unchecked(rs_command *command, const rs_metadata *metadata);
 /* sources.c: opens a source to be written, and applies --adapter-config, --ema and --base. */
 rs_status rs_command_open_source(const rs_metadata **out, rs_command *command, const char *path,
                                  rs_open_options options);
-/* Merges adapters into the base model that their checkpoint holds, if the format wants that. */
+/* Merges adapters into the base model that their checkpoint or folder holds, if the format wants
+ * that. */
 rs_status rs_command_merge_own_base(const rs_metadata **source, rs_command *command,
                                     const rs_format *format);
 /* Refuses a destination that would harm the checkpoint at `path`. */

@@ -7,6 +7,7 @@
 #include "checkpoint/merge.h"
 #include "checkpoint/quantised.h"
 #include "family/adapters.h"
+#include "registry/registry.h"
 #include "store/commit.h"
 #include "store/folder.h"
 #include "tensor/origin.h"
@@ -36,22 +37,49 @@ static rs_status open_base(const rs_metadata **out, rs_command *command) {
                                 command->arena, command->err);
 }
 
+/* Opens a checkpoint, or with `beside`, only the adapters in that model's folder. */
+static rs_status open_job(rs_metadata **out, rs_command *command, const char *path,
+                          const rs_metadata *beside, const rs_open_options *options) {
+    rs_error *err = command->err;
+    if (!beside)
+        return rs_metadata_open(out, path, options, command->disk, command->arena, err);
+    const rs_attachment *file = rs_unread_adapters(beside);
+    RS_TRY(
+        rs_metadata_open_alone(out, file->file->path, options, command->disk, command->arena, err));
+    if (!*out)
+        return rs_fail(err, RS_EUNSUPPORTED, "%s is in no known format", file->file->path);
+    (*out)->path = beside->path;
+    (*out)->attachments = beside->attachments;
+    RS_EACH (attachment, beside->attachments)
+        RS_PUSH((*out)->files, attachment->file, command->arena, err);
+    return RS_OK;
+}
+
 /* Adapters have no config of their own, and the base's tells how fused layers divide. A head that
  * the job has saved is its own, even where the base ties it. */
 static rs_status reopen_with_base(rs_metadata **source, rs_command *command,
-                                  rs_open_options options, const rs_metadata *base) {
+                                  const rs_metadata *beside, rs_open_options options,
+                                  const rs_metadata *base) {
     const char *path = (*source)->path;
     if ((*source)->model.config || !base->model.family)
         return RS_OK;
     options.fallback_config = base->model.config;
     RS_TRY(rs_json_replace(&options.fallback_config, "tie_word_embeddings",
                            json_object_new_boolean(false), command->arena, command->err));
-    rs_status status =
-        rs_metadata_open(source, path, &options, command->disk, command->arena, command->err);
+    rs_status status = open_job(source, command, path, beside, &options);
     if (status != RS_ECORRUPT)
         return status;
     command->err->status = RS_EUSAGE;
     return rs_wrap(command->err, "%s is not the base of %s", base->path, path);
+}
+
+/* The adapters alone, of a model whose folder also has PEFT's files. */
+static rs_status open_unread_adapters(rs_metadata **out, rs_command *command,
+                                      const rs_metadata *beside, const rs_metadata *base) {
+    rs_open_options options = {.rules_path = command->options->open.rules_path,
+                               .wants_weights_only = true};
+    RS_TRY(open_job(out, command, beside->path, beside, &options));
+    return reopen_with_base(out, command, beside, options, base);
 }
 
 static rs_status merge(const rs_metadata **source, rs_command *command, const rs_metadata *base) {
@@ -65,16 +93,34 @@ static rs_status merge(const rs_metadata **source, rs_command *command, const rs
     return rs_merge_adapters(source, &request, command->err);
 }
 
+/* Opens --base, and the source again with what that tells. */
+static rs_status open_with_base(rs_metadata **source, const rs_metadata **base, rs_command *command,
+                                rs_open_options options) {
+    const char *path = (*source)->path;
+    const rs_attachment *unread = rs_unread_adapters(*source);
+    if (!unread && !rs_model_first_tuning(&(*source)->model))
+        return rs_fail(command->err, RS_EUSAGE,
+                       "%s has no adapters to merge; give the adapters as the source, and the "
+                       "model that they tune as --base",
+                       path);
+    RS_TRY(open_base(base, command));
+    if (!unread)
+        return reopen_with_base(source, command, NULL, options, *base);
+    if (!rs_same(path, (*base)->path))
+        RS_TRY(rs_note(command->notes, command->err,
+                       "--base takes the place of the model that %s holds beside %s", path,
+                       unread->name));
+    return open_unread_adapters(source, command, *source, *base);
+}
+
 rs_status rs_command_open_source(const rs_metadata **out, rs_command *command, const char *path,
                                  rs_open_options options) {
     const rs_options *given = command->options;
     const rs_metadata *base = NULL;
     rs_metadata *source;
     RS_TRY(rs_metadata_open(&source, path, &options, command->disk, command->arena, command->err));
-    if (given->base) {
-        RS_TRY(open_base(&base, command));
-        RS_TRY(reopen_with_base(&source, command, options, base));
-    }
+    if (given->base)
+        RS_TRY(open_with_base(&source, &base, command, options));
     if (given->adapter_config)
         RS_TRY(
             rs_adapter_config_replace(source, given->adapter_config, command->disk, command->err));
@@ -84,13 +130,31 @@ rs_status rs_command_open_source(const rs_metadata **out, rs_command *command, c
     return base ? merge(out, command, base) : RS_OK;
 }
 
+/* The result is what transformers makes of the folder. */
+static rs_status merge_unread_adapters(const rs_metadata **source, rs_command *command) {
+    const rs_metadata *base = *source;
+    rs_metadata *adapters;
+    RS_TRY(open_unread_adapters(&adapters, command, base, base));
+    *source = adapters;
+    RS_TRY(merge(source, command, base));
+    return rs_note(command->notes, command->err,
+                   "if the weights beside %s have it merged in already, give --drop adapters",
+                   rs_unread_adapters(base)->name);
+}
+
 rs_status rs_command_merge_own_base(const rs_metadata **source, rs_command *command,
                                     const rs_format *format) {
-    if (!rs_format_can(format, RS_MERGES_ADAPTERS) || !rs_model_is_tuned(&(*source)->model) ||
-        rs_model_lacks_base(&(*source)->model) ||
+    const rs_model *model = &(*source)->model;
+    bool keeps_folder = command->sources.count == 0 && !command->options->format &&
+                        rs_same((*source)->format, format->name);
+    rs_status status = RS_OK;
+    if (!rs_format_can(format, RS_MERGES_ADAPTERS) ||
         rs_request_drops(&command->options->request, RS_STATE_ADAPTERS))
         return RS_OK;
-    rs_status status = merge(source, command, NULL);
+    if (rs_model_is_tuned(model) && !rs_model_lacks_base(model))
+        status = merge(source, command, NULL);
+    else if (rs_unread_adapters(*source) && !keeps_folder)
+        status = merge_unread_adapters(source, command);
     if (status == RS_EUSAGE || status == RS_EUNSUPPORTED)
         return rs_advise(command->err, "; --drop adapters gives the untuned model");
     return status;

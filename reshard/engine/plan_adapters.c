@@ -2,6 +2,7 @@
 #include "plan.h"
 
 #include "checkpoint/losses.h"
+#include "checkpoint/merge.h"
 #include "family/adapters.h"
 #include "tensor/origin.h"
 
@@ -24,6 +25,11 @@ rs_status rs_plan_adapters(rs_plan *target, rs_error *err) {
     const rs_format *format = target->format;
     rs_model *model = &target->metadata.model;
     const rs_param *first = rs_model_first_tuning(model);
+    const rs_attachment *unread = rs_unread_adapters(target->source);
+    if (unread && rs_plan_keeps(target, RS_STATE_ADAPTERS))
+        RS_TRY(rs_note(&target->report.notes, err,
+                       "%s stays a file beside the untuned weights; --to hf merges it",
+                       unread->name));
     if (!rs_model_is_tuned(model))
         return RS_OK;
     bool is_alone = rs_model_lacks_base(model);

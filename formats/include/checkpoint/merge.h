@@ -17,4 +17,8 @@ typedef struct rs_merge {
  * with whatever else the job has saved, such as PEFT's modules_to_save. */
 rs_status rs_merge_adapters(const rs_metadata **source, const rs_merge *merge, rs_error *err);
 
+/* The file of PEFT's adapters in a folder that was read for the model beside it, or NULL.
+ * transformers applies them as it loads that model. */
+const rs_attachment *rs_unread_adapters(const rs_metadata *metadata);
+
 #endif

@@ -107,6 +107,7 @@ bool rs_source_has(const rs_source *source, const char *name);
 
 /* Finds or opens a file of the folder, and gives its index in the metadata's files. */
 rs_status rs_source_open(size_t *file, rs_source *source, const char *name, rs_error *err);
+rs_status rs_files_equal(bool *is_same, rs_file *a, rs_file *b, rs_error *err);
 /* Whether the source's folders have files of that name with different contents. */
 rs_status rs_source_copies_differ(bool *out, const rs_source *source, const char *name,
                                   rs_error *err);
