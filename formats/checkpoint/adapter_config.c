@@ -76,8 +76,7 @@ static bool is_set(const json_object *value) {
 /* Both libraries add a variant as a switch or a config of its own, so unknown ones are refused. */
 rs_status rs_adapter_config_check(const json_object *config, bool has_jobs_base, rs_error *err) {
     static const char variants[] =
-        "use_* *_config lora_bias layer_replication "
-        "trainable_token_indices alora_* lora_use_mixer do_qat pissa loraga";
+        "use_* *_config lora_bias layer_replication alora_* lora_use_mixer do_qat pissa loraga";
     static const char harmless[] =
         "use_rslora use_quick_lora use_intermediate_api runtime_config "
         "eva_config megatron_config loftq_config corda_config lora_ga_config";
@@ -143,15 +142,25 @@ static bool translate(rs_text *posix, const char *python) {
     return strlen(python) <= MOST_PATTERN_BYTES;
 }
 
-static rs_status apply_pattern(const json_object **values, rs_json_member pattern,
-                               const rs_names *layers, rs_arena *scratch, rs_error *err) {
-    rs_text posix = {.arena = scratch};
-    regex_t compiled;
-    rs_text_printf(&posix, "^(.*\\.)?(");
-    bool is_known = translate(&posix, pattern.key);
+/* The pattern must match to a name's end, from what `start` matches. Unless `is_known` is false,
+ * the caller frees `out`. */
+static rs_status compile(regex_t *out, bool *is_known, const char *start, const char *python,
+                         rs_arena *arena, rs_error *err) {
+    rs_text posix = {.arena = arena};
+    rs_text_printf(&posix, "%s(", start);
+    *is_known = translate(&posix, python);
     rs_text_printf(&posix, ")$");
     RS_TRY(rs_text_check(&posix, err));
-    if (!is_known || regcomp(&compiled, posix.bytes, REG_EXTENDED | REG_NOSUB) != 0)
+    *is_known = *is_known && regcomp(out, posix.bytes, REG_EXTENDED | REG_NOSUB) == 0;
+    return RS_OK;
+}
+
+static rs_status apply_pattern(const json_object **values, rs_json_member pattern,
+                               const rs_names *layers, rs_arena *scratch, rs_error *err) {
+    regex_t compiled;
+    bool is_known;
+    RS_TRY(compile(&compiled, &is_known, "^(.*\\.)?", pattern.key, scratch, err));
+    if (!is_known)
         return rs_fail(err, RS_EUNSUPPORTED,
                        "the adapters' config has the pattern \"%s\", which reshard cannot match; "
                        "give an --adapter-config that names the layers more plainly",
@@ -199,5 +208,54 @@ rs_status rs_adapter_scales(double *scales, const json_object *config, const rs_
                            layers->items[i], ranks[i], stated[i]);
         scales[i] /= is_stabilised ? sqrt(stated[i]) : stated[i];
     }
+    return RS_OK;
+}
+
+/* ---- Which modules a config selects. ---- */
+
+bool rs_adapter_config_saves(const json_object *config, const char *name) {
+    const json_object *modules = rs_json_get(config, "modules_to_save");
+    for (size_t i = 0; i < rs_json_length(modules); i++) {
+        const char *module = rs_json_string(rs_json_at(modules, i));
+        for (const char *at = name; module && *module && (at = strstr(at, module)); at++)
+            if (at[strlen(module)] == '.')
+                return true;
+    }
+    return false;
+}
+
+/* `choice` is a pattern for whole names, or a list of their last components. Leaves `out` as it is
+ * for a pattern that cannot be matched. */
+static rs_status selects(bool *out, const json_object *choice, const char *name, rs_arena *arena,
+                         rs_error *err) {
+    if (rs_json_string(choice)) {
+        regex_t compiled;
+        bool is_known;
+        RS_TRY(compile(&compiled, &is_known, "^", rs_json_string(choice), arena, err));
+        if (!is_known)
+            return RS_OK;
+        *out = regexec(&compiled, name, 0, NULL, 0) == 0;
+        regfree(&compiled);
+        return RS_OK;
+    }
+    *out = rs_json_has_string(choice, name);
+    for (const char *dot = strchr(name, '.'); dot; dot = strchr(dot + 1, '.'))
+        *out |= rs_json_has_string(choice, dot + 1);
+    return RS_OK;
+}
+
+rs_status rs_adapter_config_targets(bool *out, const json_object *config, const char *name,
+                                    rs_arena *arena, rs_error *err) {
+    const json_object *modules = rs_json_get(config, "target_modules");
+    bool is_excluded = true;
+    const char *inside;
+    RS_TRY(selects(out, rs_json_get(config, "target_parameters"), name, arena, err));
+    *out |= rs_same(rs_json_string(modules), "all-linear");
+    if (!*out)
+        RS_TRY(selects(out, modules, name, arena, err));
+    RS_TRY(selects(&is_excluded, rs_json_get(config, "exclude_modules"), name, arena, err));
+    RS_TRY(rs_arena_printf(&inside, arena, err, "%s.", name));
+    *out = *out && !is_excluded && !rs_adapter_config_saves(config, inside) &&
+           !is_set(rs_json_get(config, "layers_to_transform"));
     return RS_OK;
 }

@@ -1,5 +1,5 @@
 /* The files beside the weights of a job and of its base, and which of them the tuned model gets. */
-#include "merge_files.h"
+#include "merger.h"
 
 #include "checkpoint/adapter_config.h"
 #include "checkpoint/attachments.h"

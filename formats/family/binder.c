@@ -20,6 +20,7 @@ typedef struct binder {
     bool binds_dropped;
     bool reports_dropped; /* until the first one is reported */
     bool trains_all_rows;
+    bool lacks_base;
     rs_indices items; /* for each shard, its place in the pipeline, or RS_NONE */
     rs_arena *scratch;
     rs_error *err;
@@ -137,7 +138,7 @@ static rs_status find_misfit(const char **out, const binder *b, const fit *best)
     if (best->names == 0)
         return rs_arena_printf(out, arena, b->err, "family %s has no tensor named like '%s'",
                                family, first);
-    if (best->missing && best->unmatched)
+    if (best->missing && best->unmatched && !b->lacks_base)
         return rs_arena_printf(out, arena, b->err,
                                "family %s has no '%s', and the checkpoint has no '%s'", family,
                                best->unmatched, best->missing);
@@ -573,6 +574,7 @@ static rs_status bind_all(rs_binding binding, rs_stored_tensors *stored, rs_aren
                 .binds_dropped = binding.keeps_dropped && !binding.carries_unbound,
                 .reports_dropped = !binding.keeps_dropped,
                 .trains_all_rows = binding.trains_all_rows,
+                .lacks_base = binding.lacks_base,
                 .stored_tensors = &stored_tensors,
                 .scratch = scratch,
                 .err = err};

@@ -184,7 +184,7 @@ static rs_status read_metadata(rs_source *source, const rs_format *format, rs_er
     rs_model_link_scales(&metadata->model);
     RS_TRY(rs_metadata_index(metadata, err));
     RS_TRY_IN_SCRATCH(scratch, rs_metadata_find_overlaps(metadata, &scratch, err));
-    bool omits_base = rs_model_omits_base(&metadata->model);
+    bool omits_base = source->options->lacks_base || rs_model_omits_base(&metadata->model);
     RS_TRY(rs_metadata_check(metadata, omits_base ? rs_param_is_absent_base : NULL,
                              source->options->faults, err));
     RS_TRY(rs_metadata_join_remainders(metadata, err));

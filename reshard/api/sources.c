@@ -55,46 +55,52 @@ static rs_status open_job(rs_metadata **out, rs_command *command, const char *pa
     return RS_OK;
 }
 
-/* Adapters have no config of their own, and the base's tells how fused layers divide. A head that
- * the job has saved is its own, even where the base ties it. */
-static rs_status reopen_with_base(rs_metadata **source, rs_command *command,
-                                  const rs_metadata *beside, rs_open_options options,
-                                  const rs_metadata *base) {
-    const char *path = (*source)->path;
-    if ((*source)->model.config || !base->model.family)
+/* Reads adapters again so that they have the base's names: with its config if they have none, and
+ * with its family even if they hold tensors that the rules lack, such as a classifier's head. */
+static rs_status reopen_with_base(rs_metadata **source, rs_merge *request, rs_command *command,
+                                  const rs_metadata *beside, rs_open_options options) {
+    const rs_metadata *first = *source;
+    const rs_metadata *base = request->base;
+    rs_status status = RS_OK;
+    options.lacks_base = rs_model_lacks_base(&first->model);
+    if (!base->model.family ||
+        (first->model.config && !(first->model.misfit && options.lacks_base)))
         return RS_OK;
-    options.fallback_config = base->model.config;
-    RS_TRY(rs_json_replace(&options.fallback_config, "tie_word_embeddings",
-                           json_object_new_boolean(false), command->arena, command->err));
-    rs_status status = open_job(source, command, path, beside, &options);
+    request->lends_config = !first->model.config;
+    for (int is_body = 0; is_body <= request->lends_config; is_body++) {
+        if (request->lends_config)
+            RS_TRY(rs_merge_lend_config(&options.fallback_config, &first->model, &base->model,
+                                        is_body, command->arena, command->err));
+        status = open_job(source, command, first->path, beside, &options);
+        if (status != RS_OK || (*source)->model.family)
+            break;
+    }
     if (status != RS_ECORRUPT)
         return status;
     command->err->status = RS_EUSAGE;
-    return rs_wrap(command->err, "%s is not the base of %s", base->path, path);
+    return rs_wrap(command->err, "%s is not the base of %s", base->path, first->path);
 }
 
 /* The adapters alone, of a model whose folder also has PEFT's files. */
-static rs_status open_unread_adapters(rs_metadata **out, rs_command *command,
-                                      const rs_metadata *beside, const rs_metadata *base) {
+static rs_status open_unread_adapters(rs_metadata **out, rs_merge *request, rs_command *command,
+                                      const rs_metadata *beside) {
     rs_open_options options = {.rules_path = command->options->open.rules_path,
                                .wants_weights_only = true};
     RS_TRY(open_job(out, command, beside->path, beside, &options));
-    return reopen_with_base(out, command, beside, options, base);
+    return reopen_with_base(out, request, command, beside, options);
 }
 
-static rs_status merge(const rs_metadata **source, rs_command *command, const rs_metadata *base) {
-    rs_merge request = {.base = base,
-                        .dtype = command->options->request.dtype,
-                        .rules_path = command->options->open.rules_path,
-                        .disk = command->disk,
-                        .notes = command->notes};
-    if (command->sources.count > 0) /* only the mean is rounded */
-        request.dtype = RS_F32;
+static rs_status merge(const rs_metadata **source, rs_command *command, rs_merge request) {
+    /* Of an average, only the mean is rounded. */
+    request.dtype = command->sources.count > 0 ? RS_F32 : command->options->request.dtype;
+    request.rules_path = command->options->open.rules_path;
+    request.disk = command->disk;
+    request.notes = command->notes;
     return rs_merge_adapters(source, &request, command->err);
 }
 
 /* Opens --base, and the source again with what that tells. */
-static rs_status open_with_base(rs_metadata **source, const rs_metadata **base, rs_command *command,
+static rs_status open_with_base(rs_metadata **source, rs_merge *request, rs_command *command,
                                 rs_open_options options) {
     const char *path = (*source)->path;
     const rs_attachment *unread = rs_unread_adapters(*source);
@@ -103,43 +109,43 @@ static rs_status open_with_base(rs_metadata **source, const rs_metadata **base, 
                        "%s has no adapters to merge; give the adapters as the source, and the "
                        "model that they tune as --base",
                        path);
-    RS_TRY(open_base(base, command));
+    RS_TRY(open_base(&request->base, command));
     if (!unread)
-        return reopen_with_base(source, command, NULL, options, *base);
-    if (!rs_same(path, (*base)->path))
+        return reopen_with_base(source, request, command, NULL, options);
+    if (!rs_same(path, request->base->path))
         RS_TRY(rs_note(command->notes, command->err,
                        "--base takes the place of the model that %s holds beside %s", path,
                        unread->name));
-    return open_unread_adapters(source, command, *source, *base);
+    return open_unread_adapters(source, request, command, *source);
 }
 
 rs_status rs_command_open_source(const rs_metadata **out, rs_command *command, const char *path,
                                  rs_open_options options) {
     const rs_options *given = command->options;
-    const rs_metadata *base = NULL;
+    rs_merge request = {0};
     rs_metadata *source;
     RS_TRY(rs_metadata_open(&source, path, &options, command->disk, command->arena, command->err));
     if (given->base)
-        RS_TRY(open_with_base(&source, &base, command, options));
+        RS_TRY(open_with_base(&source, &request, command, options));
     if (given->adapter_config)
         RS_TRY(
             rs_adapter_config_replace(source, given->adapter_config, command->disk, command->err));
     *out = source;
     if (given->takes_ema)
         RS_TRY(rs_take_ema(out, command->notes, command->err));
-    return base ? merge(out, command, base) : RS_OK;
+    return request.base ? merge(out, command, request) : RS_OK;
 }
 
 /* The result is what transformers makes of the folder. */
 static rs_status merge_unread_adapters(const rs_metadata **source, rs_command *command) {
-    const rs_metadata *base = *source;
+    rs_merge request = {.base = *source};
     rs_metadata *adapters;
-    RS_TRY(open_unread_adapters(&adapters, command, base, base));
+    RS_TRY(open_unread_adapters(&adapters, &request, command, request.base));
     *source = adapters;
-    RS_TRY(merge(source, command, base));
+    RS_TRY(merge(source, command, request));
     return rs_note(command->notes, command->err,
                    "if the weights beside %s have it merged in already, give --drop adapters",
-                   rs_unread_adapters(base)->name);
+                   rs_unread_adapters(request.base)->name);
 }
 
 rs_status rs_command_merge_own_base(const rs_metadata **source, rs_command *command,
@@ -152,7 +158,7 @@ rs_status rs_command_merge_own_base(const rs_metadata **source, rs_command *comm
         rs_request_drops(&command->options->request, RS_STATE_ADAPTERS))
         return RS_OK;
     if (rs_model_is_tuned(model) && !rs_model_lacks_base(model))
-        status = merge(source, command, NULL);
+        status = merge(source, command, (rs_merge){0});
     else if (rs_unread_adapters(*source) && !keeps_folder)
         status = merge_unread_adapters(source, command);
     if (status == RS_EUSAGE || status == RS_EUNSUPPORTED)

@@ -21,6 +21,13 @@ def test_merged_models_are_those_of_merge_and_unload(python, tmp_path):
     assert [r for r in results if not (r["ulps"] <= 1 and r["changed"])] == []
 
 
+def test_a_base_may_have_another_class_or_vocabulary_than_the_job(python, tmp_path):
+    said = python("torch", HERE / "peft_bases.py", PROGRAM, tmp_path)
+    results = [json.loads(line) for line in said.splitlines() if line.startswith("{")]
+    assert results
+    assert [result for result in results if result["faults"]] == []
+
+
 def resume(python, tmp_path, jobs):
     """Each job is a source, and the save whose layout it gets."""
     words = []

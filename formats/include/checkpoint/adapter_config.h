@@ -23,6 +23,13 @@ static inline bool rs_adapter_config_is_canonical(const json_object *config) {
 /* Whether a job trains a parameter of its base model. */
 bool rs_adapter_job_trains(const json_object *config, const rs_param *param);
 
+/* Whether "modules_to_save" names a module that holds the tensor. */
+bool rs_adapter_config_saves(const json_object *config, const char *name);
+/* Whether PEFT's config gives a module an adapter in whichever layer it is. False if it chooses
+ * among the layers, or has a pattern that cannot be matched. */
+rs_status rs_adapter_config_targets(bool *out, const json_object *config, const char *name,
+                                    rs_arena *arena, rs_error *err);
+
 /* Refuses all but plain LoRA. Some initialisations, such as PiSSA, change the base model, and are
  * accepted only with `has_jobs_base`. */
 rs_status rs_adapter_config_check(const json_object *config, bool has_jobs_base, rs_error *err);

@@ -7,6 +7,7 @@
 
 typedef struct rs_merge {
     const rs_metadata *base; /* NULL if the source holds its own */
+    bool lends_config;       /* the source has no config, and was read with the base's */
     rs_dtype dtype;          /* that the weights will be cast to, or RS_NO_DTYPE */
     const char *rules_path;  /* or NULL */
     rs_disk *disk;
@@ -16,6 +17,12 @@ typedef struct rs_merge {
 /* Replaces a source with adapters by the tuned model: the base, with the adapters merged in and
  * with whatever else the job has saved, such as PEFT's modules_to_save. */
 rs_status rs_merge_adapters(const rs_metadata **source, const rs_merge *merge, rs_error *err);
+
+/* The config to read a job with that has none: its base's, which tells how fused layers divide. It
+ * has the job's vocabulary, and is of a body alone or of a language model with an untied head, as
+ * any head that the job has saved is its own. */
+rs_status rs_merge_lend_config(json_object **out, const rs_model *job, const rs_model *base,
+                               bool is_body, rs_arena *arena, rs_error *err);
 
 /* The file of PEFT's adapters in a folder that was read for the model beside it, or NULL.
  * transformers applies them as it loads that model. */

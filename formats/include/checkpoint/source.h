@@ -21,6 +21,7 @@ typedef struct rs_open_options {
     bool skips_optimizer;
     bool is_own_output;  /* so it may lie in DST.partial */
     bool ignores_family; /* so each stored tensor is a parameter */
+    bool lacks_base;     /* it is known to hold only adapters and what was trained with them */
     bool is_like; /* it is given as --like, so a choice meant for the source may not fit it */
     bool replaces_own_config; /* that does not fit the tensors, so --config may have other sizes */
     /* For a conversion that may stay in its format: if the checkpoint is in `target_format`, or
@@ -89,6 +90,7 @@ static inline rs_binding rs_source_binding(rs_source *source, const char *framew
     return (rs_binding){.metadata = source->metadata,
                         .notes = &source->notes,
                         .framework = framework,
+                        .lacks_base = options->lacks_base,
                         .keeps_dropped = options->keeps_dropped && stays};
 }
 

@@ -37,6 +37,7 @@ typedef struct rs_binding {
     bool keeps_dropped;
     bool carries_unbound;
     bool trains_all_rows; /* so a vocabulary's rows are padding only where TP needs them */
+    bool lacks_base;      /* so parameters that are missing do not set the family aside */
 } rs_binding;
 
 /* Adds a shard for each stored tensor; they come cell after cell. This chooses the dialect and the

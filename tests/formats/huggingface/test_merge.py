@@ -137,3 +137,168 @@ def test_the_jobs_other_tensors_are_not_left_behind_in_silence(tmp_path):
     said = reshard("convert", folder, tmp_path / "out", *flags).stdout
     assert f"{folder}/other is another adapter" in " ".join(said.split())
     assert as_stored(arrays_of(tmp_path / "out")) == tuned(base)
+
+
+# ---- Layers. ----
+
+DEEP = {"num_hidden_layers": len(QUERIES) + 2}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"target_modules": r".*\.(q|k)_proj"},
+        {"target_modules": "all-linear"},
+        {"exclude_modules": ["k_proj"], "layers_to_transform": []},
+    ],
+)
+def test_a_deeper_base_is_refused(tmp_path, settings):
+    llama(tmp_path / "base", **DEEP)
+    job(tmp_path / "job", **settings)
+    assert f"'model.layers.{len(QUERIES)}.self_attn.q_proj'" in merge_refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"layers_to_transform": 0},
+        {"target_modules": r".*\.0\..*q_proj"},
+        {"target_modules": ["0.self_attn.q_proj"]},
+        {"exclude_modules": r".*\.[1-9]\..*"},
+        {"exclude_modules": r"(?!.*\.0\.).*"},
+    ],
+)
+def test_a_job_may_adapt_only_the_first_layers(tmp_path, settings):
+    base = llama(tmp_path / "base", **DEEP)
+    job(tmp_path / "job", QUERIES[:1], **settings)
+    assert as_stored(arrays_of(merge(tmp_path))) == tuned(base, QUERIES[:1])
+
+
+def without_rules(folder, layers, **config):
+    weights = {f"{x}.weight": numbers(HIDDEN, HIDDEN, seed=n) for n, x in enumerate(layers)}
+    return hub.save(folder, as_stored(weights), {"model_type": "own"} | config)
+
+
+def test_layers_that_transformers_does_not_load_need_no_adapter(tmp_path):
+    layers = ["h.0.q_proj", "h.1.q_proj"]
+    base = without_rules(tmp_path / "base", layers, num_hidden_layers=1)
+    job(tmp_path / "job", layers[:1])
+    assert as_stored(arrays_of(merge(tmp_path))) == tuned(base, layers[:1])
+
+
+# ---- Names. ----
+
+
+@pytest.mark.parametrize(
+    ("jobs", "bases", "others"),
+    [
+        ("model.language_model.h.q", "language_model.model.h.q", ["vision_tower.h.q"]),
+        ("model.language_model.h.q", "model.h.q", ["visual.h.q"]),
+        ("model.vision_tower.h.q", "vision_tower.vision_model.h.q", ["model.h.q"]),
+        ("h.q", "body.h.q", ["lm_head.h.q"]),
+        ("body.h.q", "h.q", ["g.q"]),
+    ],
+)
+def test_names_may_differ_in_their_outer_modules(tmp_path, jobs, bases, others):
+    base = without_rules(tmp_path / "base", [*others, bases])
+    job(tmp_path / "job", [jobs])
+    assert as_stored(arrays_of(merge(tmp_path))) == tuned(base, [bases])
+
+
+@pytest.mark.parametrize(
+    ("jobs", "bases", "message"),
+    [
+        (["h.q"], ["encoder.h.q", "decoder.h.q"], "fits several"),
+        (["model.language_model.h.q"], ["model.h.q", "language_model.h.q"], "fits several"),
+        (["text.h.q", "vision.h.q"], ["h.q"], "two of the job's adapters"),
+        (["vision.h.q"], ["text.h.q"], "no tensor named like"),
+        (["vision.h.q"], ["h.q", "vision.g.q"], "no tensor named like"),
+        (["model.visual.h.q"], ["model.h.q"], "no tensor named like"),
+        (["classifier"], ["sop.classifier"], "no tensor named like"),
+    ],
+)
+def test_a_name_is_never_matched_by_guessing(tmp_path, jobs, bases, message):
+    without_rules(tmp_path / "base", bases)
+    job(tmp_path / "job", jobs)
+    assert message in merge_refusal(tmp_path)
+
+
+# ---- Vocabularies. ----
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+@pytest.mark.parametrize("words", [WORDS - 3, WORDS + 3])
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_the_jobs_vocabulary_replaces_the_bases(tmp_path, words, is_tied):
+    base = llama(tmp_path / "base", tie_word_embeddings=is_tied)
+    saved = {EMBEDDING: numbers(words, HIDDEN), HEAD: numbers(words, HIDDEN, seed=1 - is_tied)}
+    job(tmp_path / "job", saved=saved)
+    out = merge(tmp_path)
+    wanted = tuned(base) | as_stored({EMBEDDING: saved[EMBEDDING]} if is_tied else saved)
+    assert as_stored(arrays_of(out)) == wanted
+    assert hub.config_of(out)["vocab_size"] == words
+    assert hub.config_of(out)["tie_word_embeddings"] == is_tied
+
+
+def test_a_trained_copy_wins_over_the_original_that_is_saved_beside_it(tmp_path):
+    base = llama(tmp_path / "base", tie_word_embeddings=False)
+    trained, original = numbers(WORDS, HIDDEN), numbers(WORDS, HIDDEN, seed=1)
+    saved = {HEAD: trained, "lm_head.original_module.weight": original}
+    job(tmp_path / "job", saved=saved, modules_to_save=["lm_head"])
+    assert as_stored(arrays_of(merge(tmp_path))) == tuned(base) | as_stored({HEAD: trained})
+
+
+def test_a_vocabulary_that_is_saved_in_part_is_refused(tmp_path):
+    llama(tmp_path / "base", tie_word_embeddings=False)
+    job(tmp_path / "job", saved={EMBEDDING: numbers(WORDS + 3, HIDDEN)})
+    assert f"has not saved '{HEAD}'" in merge_refusal(tmp_path)
+
+
+def test_copies_of_a_tied_weight_are_compared(tmp_path):
+    base = llama(tmp_path / "base", tie_word_embeddings=True)
+    saved = {EMBEDDING: numbers(WORDS, HIDDEN), HEAD: numbers(WORDS, HIDDEN)}
+    saved[HEAD][-1, -1] += 1
+    job(tmp_path / "job", saved=saved)
+    assert "differ, though the config ties them" in merge_refusal(tmp_path)
+    config = tmp_path / "untied.json"
+    config.write_text(json.dumps(LLAMA | {"tie_word_embeddings": False}))
+    out = merge(tmp_path, "--config", config)
+    assert as_stored(arrays_of(out)) == tuned(base) | as_stored(saved)
+
+
+ROWS = "model.embed_tokens.token_adapter.trainable_tokens_delta"
+
+
+def test_trained_tokens_replace_their_rows(tmp_path):
+    base, tokens = llama(tmp_path / "base"), [WORDS - 1, 4, 5, 3, 0]
+    job(tmp_path / "job", saved={ROWS: numbers(5, HIDDEN)}, trainable_token_indices=tokens)
+    embedding = arrays_of(base)[EMBEDDING].copy()
+    embedding[tokens] = numbers(5, HIDDEN)
+    out = merge(tmp_path, "--memory", "64K")
+    assert as_stored(arrays_of(out)) == tuned(base) | as_stored({EMBEDDING: embedding})
+
+
+@pytest.mark.parametrize("tokens", [[1], [1, 1], [1, WORDS], [1, -1], [1, None], {"wte": [1, 2]}])
+def test_tokens_that_do_not_fit_their_rows_are_refused(tmp_path, tokens):
+    llama(tmp_path / "base")
+    job(tmp_path / "job", saved={ROWS: numbers(2, HIDDEN)}, trainable_token_indices=tokens)
+    assert "does not name as many different rows" in merge_refusal(tmp_path)
+
+
+# ---- Classifiers. ----
+
+
+def test_a_classifier_without_its_pooler_is_refused(tmp_path):
+    layers = ["bert.encoder.layer.0.attention.self.query"]
+    without_rules(tmp_path / "base", layers, model_type="bert", architectures=["BertForMaskedLM"])
+    head = {"classifier.weight": numbers(3, HIDDEN)}
+    job(tmp_path / "job", layers, head, task_type="SEQ_CLS")
+    assert "neither has the pooler" in merge_refusal(tmp_path)
+
+
+def test_a_class_that_may_rename_the_body_is_refused(tmp_path):
+    llama(tmp_path / "base")
+    job(tmp_path / "job", saved={"qa_outputs.weight": numbers(2, HIDDEN)}, task_type="QUESTION_ANS")
+    assert "does not know that class" in merge_refusal(tmp_path)

@@ -1,0 +1,175 @@
+"""Tunes tiny models in another class or vocabulary than their base's files have, and compares
+reshard's merged models with PEFT's.
+
+python peft_bases.py RESHARD FOLDER [CASE...]
+
+Prints a line of JSON for each case, with the ways in which the result is wrong.
+"""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig
+
+SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
+SIZES |= {"intermediate_size": 24, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+TEXT = SIZES | {"num_key_value_heads": 2, "head_dim": 8}
+TIED = TEXT | {"tie_word_embeddings": True}
+VISION = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1}
+VISION |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+LLAVA = {"text_config": TEXT | {"model_type": "llama"}, "vision_config": VISION}
+MISTRAL3 = {"text_config": TEXT, "vision_config": VISION | {"head_dim": 4}}
+ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+QWEN2_VL = {"text_config": TEXT | {"rope_parameters": ROPE}}
+QWEN2_VL |= {"vision_config": {"depth": 1, "embed_dim": 8, "hidden_size": 16, "num_heads": 2}}
+GPT2 = SIZES | {"n_inner": 24}
+T5 = {"vocab_size": 50, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
+BART = {"vocab_size": 50, "d_model": 16, "max_position_embeddings": 20}
+for side in ("encoder", "decoder"):
+    BART |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 24}
+LABELS, TOKENS = "SequenceClassification", "TokenClassification"
+TASKS = {LABELS: "SEQ_CLS", TOKENS: "TOKEN_CLS", "QuestionAnswering": "QUESTION_ANS"}
+BOTH = ["embed_tokens", "lm_head"]
+
+
+@dataclass
+class Case:
+    model_type: str
+    sizes: dict
+    lora: dict = field(default_factory=dict)
+    base: str = "CausalLM"  # the end of an auto class's name, as is the next
+    job: str | None = None
+    words: int | None = None
+    is_tied: bool | None = None  # the result, where that matters
+
+
+def adapting(*modules):
+    return {"target_modules": list(modules)}
+
+
+def saving(*modules, **settings):
+    return {"modules_to_save": list(modules)} | settings
+
+
+CASES = {
+    "grown": Case("llama", TEXT, words=57),
+    "grown, tied": Case("qwen3", TIED, words=57, is_tied=True),
+    "grown, adapted": Case("llama", TEXT, adapting("q_proj", *BOTH), words=57),
+    "grown, tied, adapted": Case("llama", TIED, adapting("q_proj", "embed_tokens"), words=57),
+    "grown, trained apart": Case("llama", TIED, saving(*BOTH), words=57, is_tied=False),
+    "grown, one trained": Case("llama", TIED, saving("embed_tokens"), words=57, is_tied=False),
+    "grown, trained as one": Case(
+        "llama", TIED, saving(*BOTH, ensure_weight_tying=True), words=57, is_tied=True
+    ),
+    "grown, fused": Case("phi3", TEXT, saving(*BOTH), words=57),
+    "grown, without rules": Case("bloom", SIZES, words=57, is_tied=True),
+    "grown, multimodal": Case("llava", LLAVA, saving(*BOTH), "ImageTextToText", words=57),
+    "shrunk": Case("qwen2", TEXT, saving(*BOTH), words=41),
+    "tokens": Case("llama", TEXT, {"trainable_token_indices": [7, 3, 4, 49]}),
+    "tokens, grown": Case(
+        "llama", TIED, {"trainable_token_indices": [50, 51, 0]}, words=52, is_tied=True
+    ),
+    "tokens of both": Case(
+        "llama", TEXT, {"trainable_token_indices": {"embed_tokens": [3], "lm_head": [5, 9]}}
+    ),
+    "tokens, tied by name": Case("llama", TIED, {"trainable_token_indices": {"embed_tokens": [3]}}),
+    "llava": Case("llava", LLAVA, base="ImageTextToText"),
+    "mistral3": Case("mistral3", MISTRAL3, base="ImageTextToText"),
+    "mistral3's head": Case("mistral3", MISTRAL3, saving("lm_head"), "ImageTextToText"),
+    "qwen2_vl": Case("qwen2_vl", QWEN2_VL, base="ImageTextToText"),
+    "gpt2's head": Case("gpt2", GPT2, adapting("c_attn", "c_proj", "lm_head")),
+    "gpt2's embedding": Case("gpt2", GPT2, adapting("c_attn", "wte") | saving("c_proj")),
+    "gpt_neox's head": Case("gpt_neox", SIZES, adapting("query_key_value", "lm_head")),
+    "bloom's embedding": Case("bloom", SIZES, adapting("dense", "word_embeddings")),
+    "t5's head": Case("t5", T5, adapting("q") | saving("lm_head"), "Seq2SeqLM"),
+    "bart's head": Case("bart", BART, adapting("q_proj", "lm_head"), "Seq2SeqLM"),
+    "qwen3's body": Case("qwen3", TEXT, job=""),
+    "phi3's body": Case("phi3", TEXT, job=""),
+    "gpt2's body": Case("gpt2", GPT2, job=""),
+    "bert's body": Case("bert", SIZES, adapting("query"), "PreTraining", ""),
+    "gpt2 classifier": Case("gpt2", GPT2, job=LABELS),
+    "gpt2 classifier, untied": Case("gpt2", GPT2 | {"tie_word_embeddings": False}, job=LABELS),
+    "bert tagger": Case("bert", SIZES, adapting("query"), "PreTraining", TOKENS),
+    "gpt2 tagger": Case("gpt2", GPT2, adapting("c_attn"), job=TOKENS),
+    "gpt_neox classifier": Case("gpt_neox", SIZES, job=LABELS),
+    "phi3 classifier, grown": Case("phi3", TEXT, job=LABELS, words=51),
+    "bloom classifier": Case("bloom", SIZES, job=LABELS),
+    "bert classifier": Case("bert", SIZES, adapting("query"), "PreTraining", LABELS),
+    "bert reader": Case("bert", SIZES, adapting("query"), "MaskedLM", "QuestionAnswering"),
+    "roberta classifier": Case("roberta", SIZES, adapting("query"), "MaskedLM", LABELS),
+    "distilbert classifier": Case(
+        "distilbert", SIZES | {"hidden_dim": 24}, adapting("q_lin"), "MaskedLM", LABELS
+    ),
+    "other labels": Case("llama", TEXT, base=LABELS, job=LABELS),
+    "a tagger of a classifier": Case("llama", TEXT, adapting("q_proj"), LABELS, TOKENS),
+}
+
+
+def auto_class(ending):
+    return getattr(transformers, f"AutoModelFor{ending}" if ending else "AutoModel")
+
+
+def tune(case, folder):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(case.model_type, **json.loads(json.dumps(case.sizes)))
+    auto_class(case.base).from_config(config).save_pretrained(folder / "base")
+    labels = {"num_labels": 3} if case.job in (LABELS, TOKENS) else {}
+    model = auto_class(case.base if case.job is None else case.job).from_pretrained(
+        folder / "base", ignore_mismatched_sizes=True, **labels
+    )
+    if case.words:
+        model.resize_token_embeddings(case.words, mean_resizing=False)
+    settings = {"r": 2, "target_modules": "all-linear", "task_type": TASKS.get(case.job)}
+    model = get_peft_model(model, LoraConfig(**settings | case.lora))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            torch.nn.init.normal_(parameter, std=0.1)
+    model.save_pretrained(folder / "job")
+    return model.eval()
+
+
+def faults_of(case, folder):
+    job = tune(case, folder)
+    words = ["convert", folder / "job", folder / "out", "--to", "hf", "--base", folder / "base"]
+    run = subprocess.run([program, *words, "--verify"], capture_output=True, text=True, check=False)
+    if run.returncode:
+        return [run.stderr]
+    config = json.loads((folder / "out/config.json").read_text())
+    ours, facts = getattr(transformers, config["architectures"][0]).from_pretrained(
+        folder / "out", output_loading_info=True
+    )
+    faults = [f"{kind}: {names}" for kind, names in facts.items() if names]
+    ours = ours.base_model if case.job == "" else ours
+    if type(ours) is not type(job.get_base_model()):
+        faults.append(f"a {type(ours).__name__}")
+    if case.is_tied not in (None, config.get("tie_word_embeddings")):
+        faults.append("the tie")
+
+    inputs = {"input_ids": torch.tensor([[3, 4, 7, 5, 9, 40]])}
+    if config.get("is_encoder_decoder"):
+        inputs["decoder_input_ids"] = inputs["input_ids"]
+    if not torch.allclose(ours(**inputs)[0], job(**inputs)[0], atol=1e-5):
+        faults.append("the outputs")
+    # merge_and_unload adds an adapter of a tied layer to both, which the job's model did not do.
+    is_tied = job.get_base_model().config.to_dict().get("tie_word_embeddings")
+    wanted, got = job.merge_and_unload().state_dict(), ours.state_dict()
+    unsure = is_tied and {"lm_head", "embed_tokens", "wte", "word_embeddings"} & set(
+        case.lora.get("target_modules", [])
+    )
+    for name, exact in wanted.items():
+        is_vocabulary = exact.shape[:1] == (case.words or SIZES["vocab_size"],)
+        if not (unsure and is_vocabulary) and not torch.allclose(got[name], exact, 1e-6, 1e-7):
+            faults.append(name)
+    return faults
+
+
+program, root = sys.argv[1], Path(sys.argv[2])
+torch.set_grad_enabled(False)
+for title in sys.argv[3:] or CASES:
+    print(json.dumps({"case": title, "faults": faults_of(CASES[title], root / title)}), flush=True)
