@@ -15,6 +15,8 @@ from pathlib import Path
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from transformers import AutoConfig
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
@@ -169,7 +171,30 @@ def faults_of(case, folder):
     return faults
 
 
+def faults_of_files(folder):
+    """A folder with a model of transformers 4 and adapters, and a job with tokens of its own."""
+    job, base = tune(Case("llama", TEXT), folder), folder / "base"
+    words = Tokenizer(WordLevel({"<unk>": 0, "<old>": 1, "<new>": 2}, "<unk>"))
+    for side, token in [("base", "<old>"), ("job", "<new>")]:
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token=token)
+        tokenizer.save_pretrained(folder / side)
+    (base / "special_tokens_map.json").write_text(json.dumps({"eos_token": "<old>"}))
+    job.save_pretrained(base)
+    faults, tokens = [], torch.tensor([[3, 4, 7]])
+    for side, flags, token in [("base", [], "<old>"), ("job", ["--base", base], "<new>")]:
+        out = folder / f"from {side}"
+        command = [program, "convert", folder / side, out, "--to", "hf", *flags]
+        subprocess.run(command, check=True, stdout=sys.stderr)
+        ours = transformers.LlamaForCausalLM.from_pretrained(out)
+        if list(out.glob("adapter*")) or not ours(tokens)[0].allclose(job(tokens)[0], atol=1e-5):
+            faults.append(f"the model {out.name}")
+        if transformers.AutoTokenizer.from_pretrained(out).eos_token != token:
+            faults.append(f"the tokenizer {out.name}")
+    return faults
+
+
 program, root = sys.argv[1], Path(sys.argv[2])
 torch.set_grad_enabled(False)
 for title in sys.argv[3:] or CASES:
     print(json.dumps({"case": title, "faults": faults_of(CASES[title], root / title)}), flush=True)
+print(json.dumps({"case": "files", "faults": faults_of_files(root / "files")}))

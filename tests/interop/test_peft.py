@@ -24,7 +24,7 @@ def test_merged_models_are_those_of_merge_and_unload(python, tmp_path):
 def test_a_base_may_have_another_class_or_vocabulary_than_the_job(python, tmp_path):
     said = python("torch", HERE / "peft_bases.py", PROGRAM, tmp_path)
     results = [json.loads(line) for line in said.splitlines() if line.startswith("{")]
-    assert results
+    assert results[-1]["case"] == "files"
     assert [result for result in results if result["faults"]] == []
 
 

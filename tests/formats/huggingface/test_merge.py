@@ -122,6 +122,19 @@ def test_a_base_with_other_adapters_beside_it_is_refused(tmp_path):
     assert "the base has other adapters" in merge_refusal(tmp_path)
 
 
+def test_a_quantised_base_is_merged_into_once_it_is_dequantised(tmp_path):
+    plain = llama(tmp_path / "plain", hidden_size=128, head_dim=32, num_attention_heads=4)
+    base = convert(plain, tmp_path / "base", "--to", "hf", "--dtype", "fp8")
+    factors = {"A": numbers(2, 128), "B": numbers(128, 2)}
+    saved = {f"{layer}.lora_{x}.weight": factors[x] for layer in QUERIES for x in factors}
+    job(tmp_path / "job", [], saved)
+    assert "give --dtype bf16" in merge_refusal(tmp_path)
+    wanted = arrays_of(convert(base, tmp_path / "floats", "--dtype", "fp32"))
+    for layer in QUERIES:
+        wanted[f"{layer}.weight"] = wanted[f"{layer}.weight"] + 2 * factors["B"] @ factors["A"]
+    assert as_stored(arrays_of(merge(tmp_path, "--dtype", "fp32"))) == as_stored(wanted)
+
+
 def test_a_source_without_adapters_is_named_as_the_cause(tmp_path):
     llama(tmp_path / "job")
     job(tmp_path / "base")
