@@ -1,6 +1,6 @@
 #include "checkpoint/average.h"
 
-#include "checkpoint/adapter_config.h"
+#include "averaging.h"
 #include "checkpoint/losses.h"
 #include "family/adapters.h"
 #include "family/model_class.h"
@@ -36,21 +36,6 @@ static rs_status check_names(const rs_metadata *own, const rs_metadata *other, r
     return RS_OK;
 }
 
-/* Settings that change what weights of the same shapes mean. `keys` ends with NULL. */
-static rs_status check_settings(const json_object *a, const json_object *b, const char *const *keys,
-                                rs_error *err) {
-    for (; *keys; keys++) {
-        json_object *ours = rs_json_get(a, *keys);
-        json_object *theirs = rs_json_get(b, *keys);
-        int64_t numbers[2];
-        bool are_whole = rs_json_integer(&numbers[0], ours) && rs_json_integer(&numbers[1], theirs);
-        if (ours && theirs &&
-            (are_whole ? numbers[0] != numbers[1] : !json_object_equal(ours, theirs)))
-            return rs_fail(err, RS_EUSAGE, "their configs differ in \"%s\"", *keys);
-    }
-    return RS_OK;
-}
-
 /* Whose orientation and fusion the tensors without a rule have. */
 static const char *conventions_of(const rs_metadata *source) {
     const char *framework = rs_origin_string(&source->model, RS_ORIGIN_FRAMEWORK);
@@ -59,16 +44,8 @@ static const char *conventions_of(const rs_metadata *source) {
 }
 
 static rs_status check_same_model(const rs_metadata *a, const rs_metadata *b, rs_error *err) {
-    static const char *const of_model[] = {"model_type", "num_attention_heads", "hidden_act", NULL};
-    static const char *const of_adapters[] = {"lora_alpha", "alpha_pattern", "use_rslora", "rslora",
-                                              NULL};
-    json_object *configs[2];
     RS_TRY(check_names(a, b, err));
     RS_TRY(check_names(b, a, err));
-    RS_TRY(check_settings(a->model.config, b->model.config, of_model, err));
-    RS_TRY(rs_adapter_config_find(&configs[0], a, err));
-    RS_TRY(rs_adapter_config_find(&configs[1], b, err));
-    RS_TRY(check_settings(configs[0], configs[1], of_adapters, err));
     RS_EACH (param, a->model.params)
         if (param->is_opaque && param->shape.ndim > 1 &&
             !rs_same(conventions_of(a), conventions_of(b)))
@@ -89,20 +66,55 @@ static rs_status add_source(rs_metadata *mean, const rs_metadata *source, rs_err
     return RS_OK;
 }
 
-static rs_status derive_mean(rs_metadata *mean, rs_param *param, const rs_checkpoints *sources,
-                             const double *factors, rs_input *inputs, rs_error *err) {
+/* Makes one slot of a source the weight, which keeps its type if the slot's can be cast to it. */
+static rs_status copy_to_weight(rs_param *param, rs_input input, rs_arena *arena, rs_error *err) {
+    rs_derivation copy = {.operation = &rs_copy_operation, .inputs = &input, .input_count = 1};
+    rs_dtype dtype = rs_input_dtype(&input);
+    rs_dtype own = param->slots[RS_WEIGHT].dtype;
+    if (dtype != own && is_real(dtype) && rs_dtype_is_castable(own))
+        return rs_param_derive_weight(param, copy, arena, err);
+    memset(param->slots, 0, sizeof param->slots);
+    return rs_slot_derive(&param->slots[RS_WEIGHT], RS_WEIGHT, dtype, copy, arena, err);
+}
+
+/* The sources that count. One of weight 0 is not read, as 0 times its NaNs would be NaN. */
+typedef struct terms {
+    rs_checkpoints sources;
+    RS_ARRAY(double) factors;
+    rs_input *inputs; /* (sources), for one parameter at a time */
+} terms;
+
+static rs_status list_terms(terms *out, const rs_checkpoints *sources, const double *factors,
+                            rs_arena *arena, rs_error *err) {
+    *out = (terms){0};
+    RS_NEW(out->inputs, sources->count, arena, err);
     for (size_t i = 0; i < sources->count; i++) {
-        const rs_metadata *source = sources->items[i];
+        if (factors[i] == 0)
+            continue;
+        RS_PUSH(out->sources, sources->items[i], arena, err);
+        RS_PUSH(out->factors, factors[i], arena, err);
+    }
+    return RS_OK;
+}
+
+static rs_status derive_mean(rs_metadata *mean, rs_param *param, const terms *all, rs_error *err) {
+    rs_input *inputs = all->inputs;
+    for (size_t i = 0; i < all->sources.count; i++) {
+        const rs_metadata *source = all->sources.items[i];
         inputs[i] = rs_exact_input(source, rs_map_get(&source->model.by_name, param->name));
         if (!is_real(rs_input_dtype(&inputs[i])))
             inputs[i].slot = RS_WEIGHT;
         if (rs_input_param(&inputs[i])->spare_rows != param->spare_rows)
             param->spare_rows = 0;
     }
+    /* The end of an interpolation is its source bit for bit, where a sum would turn -0 into 0. */
+    if (all->sources.count == 1 &&
+        (rs_input_dtype(inputs) == RS_F64) == (param->slots[RS_WEIGHT].dtype == RS_F64))
+        return copy_to_weight(param, inputs[0], mean->arena, err);
     rs_derivation derivation = {.operation = &rs_mean_operation,
                                 .inputs = inputs,
-                                .input_count = sources->count,
-                                .factors = factors};
+                                .input_count = all->sources.count,
+                                .factors = all->factors.items};
     return rs_param_derive_weight(param, derivation, mean->arena, err);
 }
 
@@ -126,13 +138,15 @@ rs_status rs_average_sources(const rs_metadata **out, const rs_checkpoints *sour
                              const double *factors, rs_notes *notes, rs_error *err) {
     const rs_metadata *first = sources->items[0];
     rs_metadata *mean;
-    rs_input *inputs;
+    terms all;
     const rs_param *integers = NULL;
     RS_TRY(check_sources(sources, err));
+    RS_TRY_IN_SCRATCH(scratch, rs_average_check_configs(sources, notes, &scratch, err));
     RS_TRY(rs_metadata_derive(&mean, first, first->arena, err));
-    RS_NEW(inputs, sources->count, mean->arena, err);
+    RS_TRY(list_terms(&all, sources, factors, mean->arena, err));
     for (size_t i = 1; i < sources->count; i++)
         RS_TRY(add_source(mean, sources->items[i], err));
+    RS_TRY_IN_SCRATCH(scratch, rs_average_check_files(mean, sources, notes, &scratch, err));
     RS_EACH (param, mean->model.params) {
         rs_dtype dtype = param->slots[RS_WEIGHT].dtype;
         if (dtype == RS_C64 && rs_param_is_trained(param))
@@ -140,7 +154,7 @@ rs_status rs_average_sources(const rs_metadata **out, const rs_checkpoints *sour
                            "%s trains the complex '%s', which is not averaged", first->path,
                            param->name);
         if (is_real(dtype))
-            RS_TRY(derive_mean(mean, param, sources, factors, inputs, err));
+            RS_TRY(derive_mean(mean, param, &all, err));
         else if (dtype != RS_NO_DTYPE && !integers)
             integers = param;
     }
@@ -169,16 +183,11 @@ rs_status rs_take_ema(const rs_metadata **source, rs_notes *notes, rs_error *err
     for (size_t index = 0; slot >= 0 && index < from->model.params.count; index++) {
         rs_param *param = &averaged->model.params.items[index];
         rs_input input = {.metadata = from, .param = index, .slot = slot};
-        rs_derivation copy = {.operation = &rs_copy_operation, .inputs = &input, .input_count = 1};
         if (!rs_param_has_tensor(param, slot)) {
             kept += !rs_param_is_absent(param);
             continue;
         }
-        rs_dtype own = param->slots[RS_WEIGHT].dtype;
-        if (rs_input_dtype(&input) != own &&
-            !(is_real(rs_input_dtype(&input)) && rs_dtype_is_castable(own)))
-            param->slots[RS_WEIGHT].dtype = rs_input_dtype(&input);
-        RS_TRY(rs_param_derive_weight(param, copy, from->arena, err));
+        RS_TRY(copy_to_weight(param, input, from->arena, err));
         taken++;
     }
     if (taken == 0)

@@ -1,8 +1,10 @@
 /* What the report says of a state tree: how its job resumes, and what that job must do. */
 #include "writer.h"
 
+#include "checkpoint/adapter_config.h"
 #include "checkpoint/attachments.h"
 #include "checkpoint/losses.h"
+#include "family/adapters.h"
 
 #include <stdio.h>
 
@@ -92,19 +94,31 @@ static void put_root(rs_text *text, const char *root, const char *value) {
     rs_text_printf(text, root[0] ? ": %s" : "**%s", value);
 }
 
+/* Up to its last argument, which is the path. */
+static const char *call_for_whole_path(const rs_tree_writer *w) {
+    const rs_plan *target = w->target;
+    if (w->tool) /* only Lightning's files stay a tool's without their training state */
+        return "Module.load_from_checkpoint(";
+    if (target->format->suffix)
+        return "torch.load(";
+    if (!target->drops_training)
+        return "accelerator.load_state(";
+    if (rs_metadata_attachment(target->source, RS_ADAPTER_CONFIG_NAME) &&
+        rs_model_lacks_base(&target->metadata.model))
+        return "peft.PeftModel.from_pretrained(base_model, ";
+    return w->parts[0].container == RS_IN_SAFETENSORS ? "transformers.AutoModel.from_pretrained("
+                                                      : "accelerator.load_state(";
+}
+
 static void report_load_call(rs_tree_writer *w) {
     const rs_plan *target = w->target;
     rs_text *text = &w->target->report.resume_with;
-    if (w->tool) {
+    if (w->tool && !target->drops_training) {
         rs_tool_say_resume(w->tool, w->target);
         return;
     }
-    if (!rs_same(w->profile->format, RS_DCP_FORMAT) || w->parts[0].name) {
-        bool is_file = target->format->suffix;
-        rs_text_printf(text, is_file ? "torch.load("
-                             : w->parts[0].container != RS_IN_SAFETENSORS || !target->drops_training
-                                 ? "accelerator.load_state("
-                                 : "transformers.AutoModel.from_pretrained(");
+    if (w->tool || !rs_same(w->profile->format, RS_DCP_FORMAT) || w->parts[0].name) {
+        rs_text_printf(text, "%s", call_for_whole_path(w));
         rs_json_put_string(&(rs_json_writer){.text = text}, NULL, target->metadata.path);
         rs_text_printf(text, ")");
         return;

@@ -7,12 +7,11 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#define MAX_STEP_DIGITS 18 /* fits an int64_t */
 /* Copying a run folder gives its files new times in any order, so a small difference is no
  * evidence. */
 #define COPYING_SECONDS 60
 
-static int by_step_descending(const void *left, const void *right) {
+int rs_by_step_descending(const void *left, const void *right) {
     return rs_compare_u64(((const rs_run_entry *)right)->step, ((const rs_run_entry *)left)->step);
 }
 
@@ -24,14 +23,14 @@ rs_status rs_run_folder_scan(rs_run_entries *out, const char *folder, const rs_n
             continue;
         const char *number = *name + strlen(RS_CHECKPOINT_PREFIX);
         size_t digits = strspn(number, "0123456789");
-        if (digits == 0 || digits > MAX_STEP_DIGITS || (number[digits] != '\0') != with_suffix)
+        if (digits == 0 || digits > RS_MAX_STEP_DIGITS || (number[digits] != '\0') != with_suffix)
             continue;
         rs_run_entry entry = {
             .step = strtoll(number, NULL, 10), .name = *name, .suffix = number + digits};
         RS_TRY(rs_path_join(&entry.path, folder, *name, arena, err));
         RS_PUSH(*out, entry, arena, err);
     }
-    RS_SORT(*out, by_step_descending);
+    RS_SORT(*out, rs_by_step_descending);
     return RS_OK;
 }
 
@@ -52,29 +51,6 @@ rs_status rs_run_folder_scan_finished(rs_run_entries *out, const char *folder,
             out->items[kept++] = *save;
     }
     out->count = kept;
-    return RS_OK;
-}
-
-rs_status rs_run_folder_saves(rs_run_entries *out, const char *folder, rs_disk *disk,
-                              rs_arena *arena, rs_error *err) {
-    rs_names names;
-    RS_TRY(rs_path_trim(&folder, folder, arena, err));
-    RS_TRY(rs_folder_list(&names, disk, folder, arena, err));
-    RS_TRY(rs_run_folder_scan_finished(out, folder, &names, disk, arena, err));
-    if (out->count > 0)
-        return RS_OK;
-    RS_EACH (name, names) {
-        const char *number = *name + strcspn(*name, "0123456789");
-        size_t digits = strspn(number, "0123456789");
-        if (digits == 0 || digits > MAX_STEP_DIGITS || number[digits] != '\0' ||
-            !rs_file_has_role(rs_formats, *name, RS_FILE_STEP_FOLDER) ||
-            rs_matches_any("tmp-* abandoned-*", *name, 0))
-            continue;
-        rs_run_entry entry = {.step = strtoll(number, NULL, 10), .name = *name, .suffix = ""};
-        RS_TRY(rs_path_join(&entry.path, folder, *name, arena, err));
-        RS_PUSH(*out, entry, arena, err);
-    }
-    RS_SORT(*out, by_step_descending);
     return RS_OK;
 }
 
@@ -255,6 +231,21 @@ static rs_status open_run(rs_source *out, const rs_source *run, const rs_run_ent
                    run->folder);
 }
 
+/* Replaces a folder that is no checkpoint by its newest save, if names in it tell their steps. */
+static rs_status open_named_save(rs_source *source, rs_arena *arena, rs_error *err) {
+    rs_run_query query = {
+        .folder = source->folder, .count = 1, .options = source->options, .disk = source->disk};
+    rs_run_entries saves;
+    RS_TRY(rs_run_folder_named_saves(&saves, &query, &source->names, false, arena, err));
+    if (saves.count == 0)
+        return RS_OK;
+    *source = (rs_source){.disk = query.disk, .options = query.options};
+    if (rs_source_read(source, saves.items[0].path, arena, err) != RS_OK)
+        return rs_wrap(err, "%s is the newest checkpoint in %s", saves.items[0].name, query.folder);
+    return rs_note(&source->notes, err, "%s is the newest checkpoint in %s", saves.items[0].name,
+                   query.folder);
+}
+
 /* Only the metadata and the notes of the result are of use. */
 static rs_status open_any(rs_source *out, const char *path, const rs_open_options *options,
                           rs_disk *disk, rs_arena *arena, rs_error *err) {
@@ -263,7 +254,8 @@ static rs_status open_any(rs_source *out, const char *path, const rs_open_option
     *out = (rs_source){0};
     RS_TRY(rs_source_begin(&source, path, arena, err));
     /* RUN/. is the checkpoint in the run folder itself. */
-    if (options->further_folders.count == 0 && !rs_ends_with(path, "/."))
+    bool may_be_run = options->further_folders.count == 0 && !rs_ends_with(path, "/.");
+    if (may_be_run)
         RS_TRY(rs_run_folder_scan_finished(&saves, source.folder, &source.names, disk, arena, err));
     if (saves.count > 0)
         return open_run(out, &source, &saves, err);
@@ -274,6 +266,8 @@ static rs_status open_any(rs_source *out, const char *path, const rs_open_option
             RS_TRY((*format)->locate(&inside, &source, err));
     if (inside)
         status = rs_source_read(&source, inside, arena, err);
+    else if (status == RS_OK && !source.metadata->format && may_be_run)
+        status = open_named_save(&source, arena, err);
     *out = source;
     RS_TRY(status);
     return source.metadata->format ? RS_OK : rs_source_fail_unknown(&source, RS_EUSAGE, err);

@@ -36,6 +36,13 @@ rs_status rs_metadata_depend_on(rs_metadata *derived, const rs_metadata *other, 
     return RS_OK;
 }
 
+bool rs_metadata_was_trained(const rs_metadata *metadata) {
+    RS_EACH (checkpoint, metadata->checkpoints)
+        if (rs_model_is_trained(&(*checkpoint)->model))
+            return true;
+    return metadata->checkpoints.count == 0 && rs_model_is_trained(&metadata->model);
+}
+
 rs_status rs_slot_derive(rs_slot *slot, int index, rs_dtype dtype, rs_derivation derivation,
                          rs_arena *arena, rs_error *err) {
     rs_derivation *copy;

@@ -3,8 +3,10 @@
 
 #include "checkpoint/average.h"
 #include "checkpoint/quantised.h"
+#include "family/adapters.h"
 #include "registry/run_folder.h"
 #include "store/folder.h"
+#include "tensor/derived.h"
 
 /* DeepSpeed's and Megatron's steps have no config of the model, but their run folder may. */
 static rs_status load_run_config(json_object **out, rs_command *command, const char *folder) {
@@ -25,11 +27,19 @@ static rs_status load_run_config(json_object **out, rs_command *command, const c
 static rs_status list_last(json_object **config, rs_command *command) {
     size_t count = command->options->last;
     const char *folder = command->sources.items[0];
+    rs_open_options options = rs_command_open_options(command);
+    rs_run_query query = {.count = count, .options = &options, .disk = command->disk};
     rs_run_entries saves;
     if (command->sources.count > 1)
         return rs_fail(command->err, RS_EUSAGE, "--last takes one run folder, and not %zu sources",
                        command->sources.count);
-    RS_TRY(rs_run_folder_saves(&saves, folder, command->disk, command->arena, command->err));
+    RS_TRY(rs_path_trim(&query.folder, folder, command->arena, command->err));
+    RS_TRY(rs_run_folder_saves(&saves, &query, command->arena, command->err));
+    if (saves.count == 0)
+        return rs_fail(command->err, RS_EUSAGE,
+                       "%s has no checkpoint whose name tells its step, as checkpoint-100 and "
+                       "step=100.ckpt do; name the sources in place of --last",
+                       folder);
     if (saves.count < count)
         return rs_fail(command->err, RS_EUSAGE, "%s has %zu checkpoint(s), too few for --last %zu",
                        folder, saves.count, count);
@@ -74,12 +84,37 @@ static rs_status open_sources(rs_checkpoints *sources, rs_command *command, json
 
 /* A source without a config is opened again with another's, so that all have the same names. */
 static rs_status share_config(rs_checkpoints *sources, rs_command *command) {
-    json_object *config = NULL;
+    const rs_metadata *described = NULL;
     RS_EACH (source, *sources)
-        config = config ? config : (*source)->model.config;
+        described = !described && (*source)->model.config ? *source : described;
+    if (!described)
+        return RS_OK;
+    RS_EACH (source, *sources) {
+        if ((*source)->model.config)
+            continue;
+        RS_TRY(rs_note_action(command->notes, command->err,
+                              "check that %s, which has no config, was trained with that of %s",
+                              (*source)->path, described->path));
+        *source = NULL;
+    }
+    return open_sources(sources, command, described->model.config);
+}
+
+/* The mean of two products is not the product of the means, so sources that hold both adapters and
+ * their base are merged first. Only jobs that all have adapters may keep them, for a target that
+ * can. */
+static rs_status merge_sources(rs_checkpoints *sources, rs_command *command) {
+    const char *name = command->options->format;
+    const rs_format *target;
+    const rs_format *merging;
+    bool are_all_tuned = true;
+    RS_TRY(rs_format_named(&target, name ? name : sources->items[0]->format, command->err));
+    RS_TRY(rs_format_named(&merging, RS_CANONICAL, command->err));
     RS_EACH (source, *sources)
-        *source = config && !(*source)->model.config ? NULL : *source;
-    return open_sources(sources, command, config);
+        are_all_tuned &= rs_model_is_tuned(&(*source)->model);
+    RS_EACH (source, *sources)
+        RS_TRY(rs_command_merge_own_base(source, command, are_all_tuned ? target : merging));
+    return RS_OK;
 }
 
 static rs_status report_sources(rs_command *command, const rs_checkpoints *sources,
@@ -94,6 +129,7 @@ static rs_status report_sources(rs_command *command, const rs_checkpoints *sourc
         bool has_masters = false;
         RS_EACH (param, source->model.params)
             has_masters |= rs_param_has(param, RS_MASTER);
+        has_masters &= rs_metadata_was_trained(source) && !command->options->takes_ema;
         rs_json_begin_object(json, NULL);
         rs_json_put_string(json, "path", source->path);
         rs_json_put_real(json, "weight", factors[i] / total);
@@ -118,6 +154,7 @@ static rs_status average(rs_command *command) {
     RS_NEW(sources.items, sources.count, command->arena, command->err);
     RS_TRY(open_sources(&sources, command, config));
     RS_TRY(share_config(&sources, command));
+    RS_TRY(merge_sources(&sources, command));
     RS_TRY(report_sources(command, &sources, factors));
     RS_TRY(rs_average_sources(&mean, &sources, factors, command->notes, command->err));
     RS_TRY(rs_command_read_job(command, mean));

@@ -110,13 +110,18 @@ static rs_status parse_replicas(void *field, const rs_option_input *in) {
 
 static rs_status parse_factors(void *field, const rs_option_input *in) {
     rs_factors factors = {0};
+    double total = 0;
     char *end;
     for (const char *at = in->text; at; at = *end == ',' ? end + 1 : NULL) {
         double factor = strtod(at, &end);
-        if (end == at || (*end != ',' && *end != '\0') || !(factor >= 1e-100 && factor <= 1e100))
-            return rs_option_expected(in, "a positive number for each source, such as 3,2,1");
-        RS_PUSH(factors, factor, in->arena, in->err);
+        bool is_in_range = factor == 0 || (factor >= 1e-100 && factor <= 1e100);
+        if (end == at || (*end != ',' && *end != '\0') || !is_in_range)
+            return rs_option_expected(in, "a positive number or 0 for each source, such as 3,2,1");
+        RS_PUSH(factors, fabs(factor), in->arena, in->err); /* -0 is 0 */
+        total += factor;
     }
+    if (total == 0)
+        return rs_option_expected(in, "a positive number for at least one source");
     *(rs_factors *)field = factors;
     return RS_OK;
 }
@@ -245,7 +250,7 @@ static const rs_option table[] = {
      .help = "the sources are a run folder's N newest checkpoints, newest first",
      .parse = rs_parse_int, .offset = AT(last), .low = 1, .high = RS_MAX_DEGREE},
     {.name = "weights", .value = "A,B,...", .flags = AVERAGE,
-     .help = "how much each source counts (default equally); the sum need not be 1",
+     .help = "how much each source counts (default equally); any sum above 0",
      .parse = parse_factors, .offset = AT(factors)},
     {.name = "replicas", .value = "check|first", .flags = OPENING,
      .help = "refuse copies that differ (default), or take the first",

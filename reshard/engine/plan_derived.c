@@ -41,6 +41,19 @@ static rs_status count_derivation(rs_conversion *c, const rs_derivation *derivat
     return operation->name ? count(c, operation, operation->is_exact, param, err) : RS_OK;
 }
 
+/* What it is to narrow a master to its weight's own type. NULL where that only ends an operation,
+ * such as a mean, which is reported already. */
+static const rs_operation *rounding_of(const rs_slot *master) {
+    int origin = RS_MASTER;
+    for (const rs_derivation *step = master->derived; step && step->input_count > 0;) {
+        if (step->operation->moments == RS_INVALIDATES_MOMENTS)
+            return NULL;
+        origin = step->inputs->slot;
+        step = rs_derivation_of(step->inputs->metadata, step->inputs->param, origin);
+    }
+    return origin == RS_MASTER ? &rs_round_operation : &rs_cast_operation;
+}
+
 rs_status rs_plan_list_computed(rs_conversion *c, rs_error *err) {
     const rs_metadata *target = &c->target.metadata;
     for (size_t param = 0; param < target->model.params.count; param++) {
@@ -52,10 +65,10 @@ rs_status rs_plan_list_computed(rs_conversion *c, rs_error *err) {
             RS_TRY(count_derivation(c, from->derived, param, err));
             const rs_slot *own = &c->source->model.params.items[param].slots[slot];
             bool keeps_type = slot == RS_WEIGHT && own->dtype == wanted->dtype;
-            if (from->dtype != wanted->dtype)
-                RS_TRY(count(c, keeps_type ? &rs_round_operation : &rs_cast_operation,
-                             rs_dtype_size(wanted->dtype) > rs_dtype_size(from->dtype), param,
-                             err));
+            const rs_operation *cast = keeps_type ? rounding_of(from) : &rs_cast_operation;
+            if (from->dtype != wanted->dtype && cast)
+                RS_TRY(count(c, cast, rs_dtype_size(wanted->dtype) > rs_dtype_size(from->dtype),
+                             param, err));
         }
     }
     return RS_OK;

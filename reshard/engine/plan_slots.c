@@ -6,6 +6,7 @@
 #include "family/known_names.h"
 #include "family/model_class.h"
 #include "family/names.h"
+#include "tensor/derived.h"
 
 /* Rules, names and classes tell which parameters must stay fp32. So does a source that keeps a
  * router, or a tensor without a rule, in fp32 beside 16-bit weights. */
@@ -111,7 +112,7 @@ rs_status rs_plan_slots(rs_plan *target, rs_error *err) {
     if (!target->is_weights_only)
         return RS_OK;
 
-    if (rs_model_is_trained(&metadata->model))
+    if (rs_metadata_was_trained(target->source))
         RS_TRY(rs_note(&target->report.notes, err,
                        "dropped the optimizer state, the schedule and the step"));
     RS_EACH (param, metadata->model.params)

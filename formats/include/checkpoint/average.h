@@ -7,8 +7,8 @@
 
 typedef RS_ARRAY(const rs_metadata *) rs_checkpoints;
 
-/* The first source, with the mean of all sources' masters as its weights. `factors` (sources) must
- * outlive it. Refuses sources of different models. */
+/* The first source, with the mean of all sources' masters as its weights. Of `factors`
+ * (sources), at least one is above 0. Refuses sources of different models. */
 rs_status rs_average_sources(const rs_metadata **out, const rs_checkpoints *sources,
                              const double *factors, rs_notes *notes, rs_error *err);
 

@@ -148,6 +148,10 @@ static inline const rs_metadata *rs_metadata_stored(const rs_metadata *metadata)
     return metadata->checkpoints.count > 0 ? metadata->checkpoints.items[0] : metadata;
 }
 
+/* Whether what it is made from has optimizer state. A derived master is none: it may only hold a
+ * weight's values before they are rounded. */
+bool rs_metadata_was_trained(const rs_metadata *metadata);
+
 /* ---- Offsets: a shard may store a norm's weights plus a constant (rs_shard.value_offset). ---- */
 
 /* For a checked source: takes the offsets off, so that its parameters have their own values. */

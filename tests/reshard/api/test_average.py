@@ -1,10 +1,12 @@
 """reshard average and --ema, against float64 means."""
 
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
 
-from support import DATA, hub
+from support import DATA, hub, torch_files
 from support.floats import arrays_in, arrays_of, as_stored, ulps
 from support.program import convert, file_bytes, refusal, report, reshard
 
@@ -114,6 +116,8 @@ def test_integers_are_the_first_sources_and_large_values_cancel(tmp_path):
         ({"w": np.ones(2, "i8")}, [], "'w' has the types"),
         ({"w": np.ones(2, "f4")}, ["--weights", "1,2,3"], "3 number(s) for 2 sources"),
         ({"w": np.ones(2, "f4")}, ["--weights", "1,-1"], "a positive number"),
+        ({"w": np.ones(2, "f4")}, ["--weights", "0,0"], "at least one source"),
+        ({"w": np.ones(3, "f4")}, ["--weights", "1,0"], "'w' has the shapes"),
         ({"w": np.ones(2, "f4")}, ["--last", 2], "one run folder"),
     ],
 )
@@ -145,3 +149,90 @@ def test_a_moving_average_is_exported_as_the_weights(tmp_path):
     exact = arrays_in(convert(source, tmp_path / "c.safetensors", "--ema", "--dtype", "fp32"))
     assert exact["w"].tolist() == ema.tolist()
     assert "no slot" in refusal(tmp_path / "b.safetensors", tmp_path / "d.safetensors", "--ema")
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, "f4", "f8"])
+def test_a_source_of_weight_0_does_not_count(tmp_path, dtype):
+    values = [np.array(w, dtype) for w in ([np.nan, np.inf, 1], [-0.0, 0.1, 3], [4, 0.1, 5])]
+    sources = [save(tmp_path / f"{i}.safetensors", w=w) for i, w in enumerate(values)]
+    reshard("average", *sources, tmp_path / "end.safetensors", "--weights", "0,3,0")
+    assert arrays_in(tmp_path / "end.safetensors")["w"].tobytes() == values[1].tobytes()
+    reshard("average", *sources, tmp_path / "mid.safetensors", "--weights", "0,1,1", "--verify")
+    assert arrays_in(tmp_path / "mid.safetensors")["w"].tolist() == [2, values[1][1], 4]
+
+
+def test_the_report_tells_only_of_state_that_the_sources_have(run, tmp_path):
+    weight = np.array([1, 2], ml_dtypes.bfloat16)
+    plain = save(tmp_path / "a.safetensors", w=weight, **{"w/ema": np.array([0.3, 0.7], "f4")})
+    for command, operations, is_trained in [
+        (["average", plain, plain], ["average"], False),
+        (["convert", plain, "--ema"], ["cast"], False),
+        (["average", *run[0]], ["average"], True),
+        (["average", *run[0], "--dtype", "fp32"], ["average"], True),
+    ]:
+        said = report(*command, tmp_path / "out.safetensors", "--dry-run")
+        assert [computed["operation"] for computed in said["computed"]] == operations
+        assert any("dropped the optimizer" in note for note in said["notes"]) == is_trained
+
+
+@pytest.mark.parametrize(
+    ("sample", "target", "call"),
+    [
+        ("peft/plain/checkpoint-3", "out", "peft.PeftModel.from_pretrained(base_model, "),
+        ("tools/lightning-ckpt/last.ckpt", "out.pt", "Module.load_from_checkpoint("),
+    ],
+)
+def test_the_report_gives_a_call_that_loads_the_mean(tmp_path, sample, target, call):
+    said = report("average", DATA / sample, DATA / sample, tmp_path / target)
+    assert said["resume_with"].startswith(call)
+
+
+def run_of_files(folder, steps):
+    """Each file's weight is its step."""
+    folder.mkdir()
+    for name, step in steps.items():
+        state = {"state_dict": {"w": np.full(2, step, "f4")}, "global_step": step}
+        torch_files.save(folder / name, state | {"pytorch-lightning_version": "2.5.0"})
+    return folder
+
+
+LIGHTNING = {"epoch=0-step=8.ckpt": 8, "epoch=1-step=90.ckpt": 90, "epoch=1-step=100.ckpt": 100}
+
+
+@pytest.mark.parametrize(
+    ("steps", "newest"),
+    [
+        (LIGHTNING, [100, 90]),
+        (LIGHTNING | {"last.ckpt": 100, "best.ckpt": 8}, [100, 90]),
+        (LIGHTNING | {"last.ckpt": 120}, [120, 100]),
+        (LIGHTNING | {"epoch=0-step=8-v1.ckpt": 8, "last.ckpt": 8, "last-v1.ckpt": 100}, [100, 90]),
+        ({"epoch=9-loss=0.5.ckpt": 36, "epoch=10-loss=-0.25.ckpt": 40}, [40, 36]),
+        ({"model_9.pt": 9, "model_10.pt": 10, "model_2.pt": 2, "optim_10.pt": 0}, [10, 9]),
+        ({"resnet50_iter9.pth": 9, "resnet50_iter10.pth": 10, "rng_state_11.pth": 0}, [10, 9]),
+    ],
+)
+def test_the_last_saves_of_a_folder_of_files(tmp_path, steps, newest):
+    folder = run_of_files(tmp_path / "run", steps)
+    reshard("average", folder, tmp_path / "out.safetensors", "--last", 2, "--weights", "3,1")
+    assert arrays_in(tmp_path / "out.safetensors")["w"][0] == np.average(newest, weights=[3, 1])
+    if "model_9.pt" in steps:  # only --last says that these numbers are steps
+        assert "give that path" in reshard("inspect", folder, status=2).stderr.replace("\n ", "")
+    else:
+        assert steps[Path(report("inspect", folder)["path"]).name] == newest[0]
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        (LIGHTNING | {"epoch=1-step=90-v1.ckpt": 90}, "for one step"),
+        (LIGHTNING | {"last.ckpt": 120, "last-v1.ckpt": 100}, "may be of another run"),
+        (LIGHTNING | {"epoch=3.ckpt": 200}, "may not be of one series"),
+        ({"model_9.pt": 9, "model_10.pt": 10, "ema_8.pt": 8}, "may not be of one series"),
+        ({"rank_0.pt": 9, "rank_1.pt": 9}, "no checkpoint whose name tells its step"),
+        ({"resnet18.pt": 9, "resnet50.pt": 9}, "no checkpoint whose name tells its step"),
+    ],
+)
+def test_the_last_saves_are_not_guessed(tmp_path, steps, message):
+    folder = run_of_files(tmp_path / "run", steps)
+    said = reshard("average", folder, tmp_path / "out.pt", "--last", 2, status=2).stderr
+    assert message in " ".join(said.split())
