@@ -117,6 +117,14 @@ static rs_status merge_sources(rs_checkpoints *sources, rs_command *command) {
     return RS_OK;
 }
 
+/* Stored ones, and not those that only hold a merged weight before it is rounded. */
+static bool has_masters(const rs_metadata *source) {
+    RS_EACH (param, rs_metadata_stored(source)->model.params)
+        if (rs_param_has(param, RS_MASTER))
+            return true;
+    return false;
+}
+
 static rs_status report_sources(rs_command *command, const rs_checkpoints *sources,
                                 const double *factors) {
     rs_json_writer *json = &command->json;
@@ -126,16 +134,13 @@ static rs_status report_sources(rs_command *command, const rs_checkpoints *sourc
     rs_json_begin_array(json, "sources");
     for (size_t i = 0; i < sources->count; i++) {
         const rs_metadata *source = sources->items[i];
-        bool has_masters = false;
-        RS_EACH (param, source->model.params)
-            has_masters |= rs_param_has(param, RS_MASTER);
-        has_masters &= rs_metadata_was_trained(source) && !command->options->takes_ema;
+        bool takes_masters = has_masters(source) && !command->options->takes_ema;
         rs_json_begin_object(json, NULL);
         rs_json_put_string(json, "path", source->path);
         rs_json_put_real(json, "weight", factors[i] / total);
         rs_json_end_object(json);
         RS_TRY(rs_note(command->notes, command->err, "%.4g of the mean is the %s of %s",
-                       factors[i] / total, has_masters ? "masters" : "weights", source->path));
+                       factors[i] / total, takes_masters ? "masters" : "weights", source->path));
     }
     rs_json_end_array(json);
     return RS_OK;

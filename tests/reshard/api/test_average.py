@@ -173,6 +173,7 @@ def test_the_report_tells_only_of_state_that_the_sources_have(run, tmp_path):
         said = report(*command, tmp_path / "out.safetensors", "--dry-run")
         assert [computed["operation"] for computed in said["computed"]] == operations
         assert any("dropped the optimizer" in note for note in said["notes"]) == is_trained
+        assert any("is the masters of" in note for note in said["notes"]) == is_trained
 
 
 @pytest.mark.parametrize(
@@ -236,3 +237,10 @@ def test_the_last_saves_are_not_guessed(tmp_path, steps, message):
     folder = run_of_files(tmp_path / "run", steps)
     said = reshard("average", folder, tmp_path / "out.pt", "--last", 2, status=2).stderr
     assert message in " ".join(said.split())
+
+
+def test_merged_sources_are_not_said_to_have_masters(tmp_path):
+    job, base = DATA / "peft/plain/checkpoint-3", tmp_path / "base"
+    reshard("synth", job.parent / "config.json", base, "--to", "hf", "--dtype", "bf16")
+    said = report("average", job, job, tmp_path / "out", "--base", base)
+    assert sum("of the mean is the weights of" in note for note in said["notes"]) == 2
