@@ -7,6 +7,7 @@ foreach(family ${families})
   string(APPEND entries "    {\"${name}\", \"${bytes}\"},\n")
 endforeach()
 read_as_c_string(classes ${CMAKE_CURRENT_SOURCE_DIR}/family/data/classes.json)
+read_as_c_string(fp8_layers ${CMAKE_CURRENT_SOURCE_DIR}/family/data/fp8_layers.json)
 
 # Each list of names becomes a C array.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS family/data/names.json)
@@ -20,6 +21,7 @@ file(CONFIGURE OUTPUT builtin.c @ONLY CONTENT [[
 #include "family/known_names.h"
 @names@
 const char rs_builtin_classes[] = "@classes@";
+const char rs_builtin_fp8_layers[] = "@fp8_layers@";
 const rs_builtin_family rs_builtin_families[] = {
 @entries@    {0, 0},
 };

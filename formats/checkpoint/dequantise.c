@@ -2,6 +2,7 @@
 #include "checkpoint/quantised.h"
 
 #include "family/model_class.h"
+#include "family/scales.h"
 #include "tensor/quantise.h"
 
 #define USUAL_GROUP 128
@@ -151,6 +152,25 @@ static rs_status add_codes(dequantiser *d, size_t index) {
     return RS_OK;
 }
 
+/* Refuses codes or scales that are left when all pairs of them are gone. */
+static rs_status check_leftovers(const dequantiser *d) {
+    const rs_param *left = rs_model_quantised(&d->tensors->model);
+    if (!left)
+        return RS_OK;
+    bool is_blocks = rs_ends_with(left->name, BLOCKS);
+    if (is_blocks || left->slots[RS_WEIGHT].dtype == RS_F8_E4M3)
+        return rs_fail(
+            d->err, RS_ECORRUPT,
+            "%s has no '%.*s%s', so '%s' cannot be dequantised; a file is missing, or is "
+            "from another checkpoint",
+            d->source->path, (int)(strlen(left->name) - is_blocks * strlen(BLOCKS)), left->name,
+            is_blocks ? "_scales" : RS_SCALES_ENDING, left->name);
+    return rs_fail(d->err, RS_EUNSUPPORTED,
+                   "%s cannot be dequantised, as its %s tensor '%s' is in no pair of codes and "
+                   "scales; without --dtype its tensors are carried as they are",
+                   d->source->path, rs_dtype_name(left->slots[RS_WEIGHT].dtype), left->name);
+}
+
 static void put_unquantised(rs_json_writer *json, const char *key, const json_object *config) {
     rs_json_begin_object(json, key);
     RS_JSON_EACH (member, config) {
@@ -180,6 +200,7 @@ rs_status rs_dequantise_source(const rs_metadata **source, const rs_request *req
     }
     if (d.count == 0)
         return RS_OK;
+    RS_TRY(check_leftovers(&d));
     if (rs_model_is_trained(model) && !request->is_weights_only)
         return rs_fail(err, RS_EUNSUPPORTED,
                        "%s has optimizer state, which dequantising does not carry; give "

@@ -1,5 +1,9 @@
 /* Quantising a target to block fp8, as transformers' FineGrainedFP8Config does. That works on
- * stored tensors, so each shard becomes a parameter of its own, and the model's are dropped. */
+ * stored tensors, so each shard becomes a parameter of its own, and the model's are dropped.
+ *
+ * Its loader reads codes as plain values where it makes no fp8 module, and makes one wherever the
+ * config does not say otherwise. So only what it is known to convert is quantised, and the config
+ * names all other matrices. */
 #include "checkpoint/quantised.h"
 
 #include "family/classes.h"
@@ -22,6 +26,7 @@ typedef struct quantiser {
     rs_class_facts facts;
     rs_map kept_modules; /* that stay unquantised */
     rs_names kept_names;
+    bool has_stacks; /* among the quantised tensors */
     rs_arena *arena;
     rs_error *err;
 } quantiser;
@@ -35,55 +40,97 @@ static rs_status module_of(const char **out, const quantiser *q, const char *nam
     return rs_arena_printf(out, q->arena, q->err, "%.*s", (int)(end ? end - name : 0), name);
 }
 
-/* Whether a tensor is certainly the weight of a linear layer in the model's body, or a stack of
- * experts as (experts, out, in). */
-static bool is_linear(const quantiser *q, const rs_shard *shard, const rs_param *param) {
-    static const char *const other_layers[] = {"emb",   "wte.",     "wpe.",   "shared.", "c_attn.",
-                                               "c_fc.", ".c_proj.", "_bias.", NULL};
-    const json_object *config = q->target->metadata.model.config;
-    const json_object *text = rs_json_get(config, "text_config");
+static bool is_matrix(const rs_shard *shard) {
+    return shard->shape.ndim == 2 ? rs_ends_with(shard->name, WEIGHT)
+                                  : shard->shape.ndim == 3 && strstr(shard->name, EXPERTS);
+}
+
+/* Whether a tensor is the weight of a linear layer in the model's body, or a stack of experts as
+ * (experts, out, in), that the loader takes as codes. */
+static bool is_convertible(const quantiser *q, const rs_shard *shard) {
+    const rs_model *model = &q->target->metadata.model;
+    const rs_param *param = rs_shard_param(shard, model);
+    const json_object *text = rs_json_get(model->config, "text_config");
     const rs_shape *shape = &shard->shape;
     int64_t hidden = 0;
-    rs_json_integer(&hidden, rs_json_get(text ? text : config, "hidden_size"));
-    if (shape->ndim == 3 && strstr(shard->name, EXPERTS))
-        return shape->dims[rs_ends_with(shard->name, "down_proj") ? 1 : 2] == (uint64_t)hidden;
-    for (const char *const *other = other_layers; *other; other++)
-        if (strstr(shard->name, *other))
-            return false;
-    return shape->ndim == 2 && rs_ends_with(shard->name, WEIGHT) && !param->is_vocabulary &&
-           param->aliases.count == 0 && strpbrk(shard->name, "0123456789") &&
+    rs_json_integer(&hidden, rs_json_get(text ? text : model->config, "hidden_size"));
+    if (!is_matrix(shard) || param->is_dropped || param->is_vocabulary ||
+        param->aliases.count > 0 || !rs_dtype_is_castable(param->slots[RS_WEIGHT].dtype))
+        return false;
+    if (shape->ndim == 3 &&
+        shape->dims[rs_ends_with(shard->name, "down_proj") ? 1 : 2] != (uint64_t)hidden)
+        return false;
+    return strpbrk(shard->name, "0123456789") && rs_fp8_converts(&q->facts, shard->name) &&
            !rs_name_has_any(shard->name, rs_known_routers, RS_AT_END);
 }
 
 /* transformers leaves a matrix that is not a whole number of groups as it is. */
-static bool can_quantise(const quantiser *q, const rs_shard *shard) {
-    const rs_param *param = rs_shard_param(shard, &q->target->metadata.model);
-    const rs_shape *shape = &shard->shape;
-    return is_linear(q, shard, param) && rs_dtype_is_castable(param->slots[RS_WEIGHT].dtype) &&
-           rs_shape_elements(shape) > 0 && shape->dims[shape->ndim - 1] % GROUP == 0 &&
-           shape->dims[shape->ndim - 2] % GROUP == 0 &&
-           !rs_class_keeps_fp32(&q->facts, shard->name, RS_BF16);
+static bool has_whole_groups(const rs_shape *shape) {
+    return rs_shape_elements(shape) > 0 && shape->dims[shape->ndim - 1] % GROUP == 0 &&
+           shape->dims[shape->ndim - 2] % GROUP == 0;
 }
 
-/* The config must name every linear layer that is left, so it names each module with a matrix. */
-static rs_status list_kept(quantiser *q) {
-    const rs_metadata *metadata = &q->target->metadata;
-    RS_PUSH(q->kept_names, "lm_head", q->arena, q->err);
-    RS_TRY(rs_map_put(&q->kept_modules, "lm_head", 0, q->arena, q->err));
-    RS_EACH (shard, metadata->layout.shards) {
-        const char *module;
-        bool is_matrix = shard->shape.ndim == 2
-                             ? rs_ends_with(shard->name, WEIGHT)
-                             : shard->shape.ndim == 3 && strstr(shard->name, EXPERTS);
-        if (!is_matrix || can_quantise(q, shard))
-            continue;
-        RS_TRY(module_of(&module, q, shard->name));
-        if (!*module || rs_map_get(&q->kept_modules, module) != RS_NONE)
-            continue;
-        RS_TRY(rs_map_put(&q->kept_modules, module, 0, q->arena, q->err));
-        RS_PUSH(q->kept_names, module, q->arena, q->err);
+static rs_status keep(quantiser *q, const char *module) {
+    if (!*module || rs_map_get(&q->kept_modules, module) != RS_NONE)
+        return RS_OK;
+    RS_PUSH(q->kept_names, module, q->arena, q->err);
+    return rs_map_put(&q->kept_modules, module, 0, q->arena, q->err);
+}
+
+/* To the loader, a listed name stands for every module that ends with it or lies inside it. */
+static rs_status find_listed(bool *is_listed, const quantiser *q, const char *module) {
+    *is_listed = false;
+    for (const char *at = module; *at && !*is_listed; at++) {
+        const char *part = at;
+        if (*at == '.')
+            RS_TRY(rs_arena_printf(&part, q->target->scratch, q->err, "%.*s", (int)(at - module),
+                                   module));
+        *is_listed = rs_map_get(&q->kept_modules, part) != RS_NONE;
     }
     return RS_OK;
+}
+
+static rs_status list_kept(quantiser *q) {
+    const rs_layout *layout = &q->target->metadata.layout;
+    const char *module;
+    RS_TRY(keep(q, "lm_head"));
+    RS_EACH (part, q->facts.parts) {
+        const char *at = rs_json_string(rs_json_get(*part, "lists"));
+        for (; at && *at; at += strcspn(at, " "), at += *at == ' ') {
+            RS_TRY(rs_arena_printf(&module, q->arena, q->err, "%.*s", (int)strcspn(at, " "), at));
+            RS_TRY(keep(q, module));
+        }
+    }
+    /* A name that one pass adds may stand for a module that came before it. */
+    for (size_t known = 0; known < q->kept_names.count;) {
+        known = q->kept_names.count;
+        RS_EACH (shard, layout->shards) {
+            bool is_kept = true;
+            if (!is_matrix(shard))
+                continue;
+            RS_TRY(module_of(&module, q, shard->name));
+            if (is_convertible(q, shard) && has_whole_groups(&shard->shape))
+                RS_TRY(find_listed(&is_kept, q, module));
+            if (is_kept)
+                RS_TRY(keep(q, module));
+        }
+    }
+    return RS_OK;
+}
+
+static rs_status fail_nothing(const quantiser *q, const rs_layout *layout) {
+    const json_object *config = q->target->metadata.model.config;
+    RS_EACH (shard, layout->shards)
+        if (is_convertible(q, shard) && !has_whole_groups(&shard->shape))
+            return rs_fail(q->err, RS_EUSAGE,
+                           "--dtype fp8 would quantise nothing in %s: a linear layer's sizes must "
+                           "be multiples of %d, and '%s' has shape %s",
+                           q->source->path, GROUP, shard->name, rs_shape_label(&shard->shape).text);
+    return rs_fail(
+        q->err, RS_EUNSUPPORTED,
+        "--dtype fp8 would quantise nothing in %s: transformers' fp8 loader replaces "
+        "only plain linear layers and experts, and model_type \"%s\" has none to replace",
+        q->source->path, rs_json_string(rs_json_get(config, "model_type")));
 }
 
 static rs_status add_config(quantiser *q, rs_dtype dtype) {
@@ -196,6 +243,7 @@ static rs_status add_quantised(quantiser *q, const rs_shard *shard) {
     scales.operation = &rs_scales_operation;
     scales.inputs = &again;
     if (groups.ndim == 3) {
+        q->has_stacks = true;
         RS_TRY(add_stack(q, shard->name, shard->shape, RS_F8_E4M3, codes, GROUP));
         return add_stack(q, scales_name, groups, RS_F32, scales, 1);
     }
@@ -211,7 +259,7 @@ static rs_status add_shard(size_t *quantised, quantiser *q, const rs_shard *shar
     if (param->is_dropped || (shard->is_alias && rs_same(shard->name, "lm_head.weight")))
         return RS_OK;
     RS_TRY(module_of(&module, q, shard->name));
-    if (can_quantise(q, shard) && rs_map_get(&q->kept_modules, module) == RS_NONE) {
+    if (is_matrix(shard) && *module && rs_map_get(&q->kept_modules, module) == RS_NONE) {
         ++*quantised;
         return add_quantised(q, shard);
     }
@@ -234,7 +282,13 @@ rs_status rs_plan_quantise(const rs_metadata **source, rs_plan *target, rs_error
     quantiser q = {.target = target, .source = *source, .arena = metadata->arena, .err = err};
     if (!model->config)
         return rs_fail(err, RS_EUSAGE, "--dtype fp8 needs the model's --config");
-    RS_TRY(rs_class_facts_find(&q.facts, model->config, q.arena, err));
+    RS_TRY(rs_fp8_facts_find(&q.facts, model->config, q.arena, err));
+    if (!q.facts.own || q.facts.unknown_type)
+        return rs_fail(
+            err, RS_EUNSUPPORTED,
+            "it is not known which layers of model_type \"%s\", if any, transformers "
+            "can load as fp8, and a wrong guess would spoil the model; give --dtype bf16",
+            q.facts.unknown_type ? q.facts.unknown_type : "");
     RS_TRY(extend_source(&q.steps, &q));
     RS_TRY(extend_source(&q.values, &q));
     RS_TRY(list_kept(&q));
@@ -246,15 +300,16 @@ rs_status rs_plan_quantise(const rs_metadata **source, rs_plan *target, rs_error
     memset(&metadata->layout.shards, 0, sizeof metadata->layout.shards);
     RS_EACH (shard, planned.shards)
         RS_TRY(add_shard(&quantised, &q, shard));
+    if (quantised == 0)
+        return fail_nothing(&q, &planned);
     for (size_t param = 0; param < own; param++) {
         rs_param_drop(&model->params.items[param]);
         rs_param_drop(&q.values->model.params.items[param]);
     }
     *source = q.values;
-    if (quantised == 0)
-        return rs_fail(err, RS_EUSAGE,
-                       "%s has no linear layer whose sizes are multiples of %d, so --dtype fp8 "
-                       "would quantise nothing",
-                       q.source->path, GROUP);
-    return RS_OK;
+    if (!q.has_stacks)
+        return RS_OK;
+    return rs_note(&target->report.notes, err,
+                   "transformers loads stacked experts in fp8 rightly only on a GPU with fp8; for "
+                   "any other device, dequantise them with --dtype bf16");
 }

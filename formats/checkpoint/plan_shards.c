@@ -51,6 +51,13 @@ static rs_status fail_without_rules(const rs_plan *target, rs_error *err) {
                            "%s cannot be written as %s, which has no place for %s. Rules that "
                            "account for it (see docs/families.md) can convert the original",
                            target->source->path, target->metadata.format, state->what);
+    const char *method = rs_config_quantisation(model->config);
+    if (model->misfit && (rs_same(method, "fp8") || rs_same(method, "mxfp4")) &&
+        rs_model_quantised(model))
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "%s is quantised (%s) in a way that cannot be split, fused or transposed; "
+                       "--dtype bf16 dequantises it",
+                       target->source->path, method);
     rs_error_set(err, RS_EUSAGE, "no rule says how to split, fuse, place or transpose");
     explain_missing_family(target, err);
     RS_EACH (shard, target->source->layout.shards) {

@@ -88,6 +88,67 @@ static rs_status start_empty(rs_metadata **out, const rs_metadata *tensors, rs_e
     return rs_metadata_depend_on(bound, tensors, err);
 }
 
+/* Says where a parameter lies if one file has it whole, so that binding can see whether a copy of a
+ * tied weight differs from it. */
+static void locate(rs_stored_tensor *tensor, const rs_metadata *tensors, size_t param) {
+    const rs_slot *weight = &tensors->model.params.items[param].slots[RS_WEIGHT];
+    if (weight->derived || weight->origin != RS_WEIGHT || tensors->provide ||
+        !tensors->first_stored_box || tensors->checkpoints.count != 1)
+        return;
+    const rs_metadata *holder = tensors->checkpoints.items[0];
+    if (param >= holder->model.params.count)
+        return;
+    rs_stored_boxes boxes = rs_metadata_stored_boxes(holder, param, RS_WEIGHT);
+    if (boxes.count == 0 || boxes.items->extents.count != 1)
+        return;
+    const rs_shard *shard = boxes.items->shard;
+    const rs_extent *extent = boxes.items->extents.items;
+    if (!rs_shard_keeps_order(shard) || !rs_shape_equal(&shard->shape, &tensor->shape) ||
+        extent->partitions || extent->file == RS_NO_FILE ||
+        extent->count != rs_shape_elements(&shard->shape))
+        return;
+    tensor->file = holder->files.items[extent->file];
+    tensor->offset = extent->offset;
+    tensor->dtype = rs_extent_dtype(holder, extent);
+}
+
+/* A second name that the source's files store, such as that of an MTP layer's embedding, is no mere
+ * alias: a target of the same format stores it again. */
+static void mark_stored_copies(rs_metadata *bound, const rs_metadata *tensors) {
+    if (!rs_same(tensors->format, RS_CANONICAL))
+        return;
+    RS_EACH (shard, bound->layout.shards) {
+        if (!shard->is_alias || rs_shard_param(shard, &bound->model)->is_opaque)
+            continue;
+        RS_EACH (stored, tensors->layout.shards)
+            shard->is_alias &= stored->is_alias || !rs_same(stored->name, shard->name);
+    }
+}
+
+/* Each parameter that has a weight, followed by its aliases. */
+static rs_status list_stored(rs_stored_tensors *stored, const rs_metadata *tensors,
+                             const rs_shape *shapes, rs_error *err) {
+    const rs_model *model = &tensors->model;
+    RS_EACH (param, model->params) {
+        size_t index = param - model->params.items;
+        rs_stored_tensor tensor = {.name = param->name,
+                                   .shape = shapes ? shapes[index] : param->shape,
+                                   .has_shape = true,
+                                   .path = tensors->path};
+        if (!rs_param_has(param, RS_WEIGHT))
+            continue;
+        locate(&tensor, tensors, index);
+        RS_PUSH(*stored, tensor, tensors->arena, err);
+        tensor.same_as = param->name;
+        tensor.file = NULL;
+        RS_EACH (alias, param->aliases) {
+            tensor.name = *alias;
+            RS_PUSH(*stored, tensor, tensors->arena, err);
+        }
+    }
+    return RS_OK;
+}
+
 rs_status rs_metadata_rebind(const rs_metadata **out, const rs_metadata *tensors,
                              const rs_shape *shapes, const char *rules_path, rs_disk *disk,
                              rs_error *err) {
@@ -99,26 +160,12 @@ rs_status rs_metadata_rebind(const rs_metadata **out, const rs_metadata *tensors
     bound->model.config = model->config;
     if (disk)
         RS_TRY(rs_metadata_adopt_config(bound, model->config, rules_path, disk, err));
-    RS_EACH (param, model->params) {
-        rs_stored_tensor tensor = {
-            .name = param->name,
-            .shape = shapes ? shapes[param - model->params.items] : param->shape,
-            .has_shape = true,
-            .path = tensors->path,
-        };
-        if (!rs_param_has(param, RS_WEIGHT))
-            continue;
-        RS_PUSH(stored, tensor, arena, err);
-        tensor.same_as = param->name;
-        RS_EACH (alias, param->aliases) {
-            tensor.name = *alias;
-            RS_PUSH(stored, tensor, arena, err);
-        }
-    }
+    RS_TRY(list_stored(&stored, tensors, shapes, err));
     rs_binding binding = {.metadata = bound,
                           .notes = &(rs_notes){.arena = arena},
                           .framework = model->family ? RS_LOGICAL : RS_CANONICAL};
     RS_TRY(rs_bind(binding, &stored, err));
+    mark_stored_copies(bound, tensors);
 
     holders *all;
     RS_NEW(all, bound->model.params.count, arena, err);

@@ -10,7 +10,8 @@ typedef struct rs_builtin_family {
 /* Ends with a NULL name. */
 extern const rs_builtin_family rs_builtin_families[];
 
-/* The text of data/classes.json. */
+/* The texts of data/classes.json and data/fp8_layers.json. */
 extern const char rs_builtin_classes[];
+extern const char rs_builtin_fp8_layers[];
 
 #endif

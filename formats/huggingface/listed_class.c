@@ -74,7 +74,7 @@ static void remove_wrappers(const listed_check *c) {
  * more likely a tensor under a wrong name, which the class would make anew at random. */
 static rs_status check_components(listed_check *c) {
     rs_model *model = &c->target->metadata.model;
-    bool are_all_listed = !c->facts.has_unknown_part;
+    bool are_all_listed = !c->facts.unknown_type;
     RS_EACH (part, c->facts.parts)
         are_all_listed &= !rs_json_get(*part, "has_computed_names");
     if (rs_origin_is_export(model) && !rs_request_drops(c->target->request, RS_EXTRA_TENSORS))

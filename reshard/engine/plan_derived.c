@@ -2,6 +2,7 @@
 #include "plan.h"
 
 #include "engine/conversion.h"
+#include "tensor/quantise.h"
 
 /* A parameter counts once for each operation, however many of its slots that gives. */
 static rs_status count(rs_conversion *c, const rs_operation *operation, bool is_exact, size_t param,
@@ -32,7 +33,9 @@ static rs_status count_derivation(rs_conversion *c, const rs_derivation *derivat
                                   rs_error *err) {
     if (!derivation)
         return RS_OK;
-    for (size_t i = 0; i < derivation->input_count; i++) {
+    /* What the scales are made from is counted with their codes. */
+    size_t inputs = derivation->operation == &rs_scales_operation ? 0 : derivation->input_count;
+    for (size_t i = 0; i < inputs; i++) {
         const rs_input *input = &derivation->inputs[i];
         RS_TRY(count_derivation(c, rs_derivation_of(input->metadata, input->param, input->slot),
                                 param, err));

@@ -47,6 +47,59 @@ def test_our_fp8_is_that_of_transformers(transformers, tiny, tmp_path, family, d
     assert logits(transformers, convert(ours, tmp_path / "back", "--dtype", word)) == expected
 
 
+ATTENTION = "k_proj o_proj q_proj v_proj"
+SMALL = {
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "pad_token_id": 0,
+}
+GROUPED = SMALL | {"num_key_value_heads": 2, "head_dim": 64}
+MOE = GROUPED | {"num_local_experts": 2, "num_experts_per_tok": 1}
+V4 = {
+    "num_hidden_layers": 3,
+    "n_routed_experts": 2,
+    "moe_intermediate_size": 128,
+    "q_lora_rank": 128,
+    "o_lora_rank": 128,
+    "o_groups": 2,
+    "head_dim": 128,
+    "num_experts_per_tok": 1,
+    "index_n_heads": 2,
+}
+T5 = {"vocab_size": 256, "d_model": 128, "d_ff": 256, "num_layers": 1, "num_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes", "with_codes"),
+    [
+        (
+            "deepseek_v4",
+            SMALL | V4,
+            "down_proj gate_proj gate_up_proj kv_proj o_a_proj o_b_proj q_a_proj q_b_proj up_proj",
+        ),
+        ("granitemoe", MOE, ATTENTION),
+        ("gpt_oss", MOE, ATTENTION),
+        ("mixtral", MOE | {"intermediate_size": 192}, ATTENTION),
+        ("starcoder2", GROUPED, f"c_fc c_proj {ATTENTION}"),
+        ("t5", T5, "k o q v wi"),
+        ("bert", SMALL, "dense key query value"),
+        ("biogpt", SMALL, "fc1 fc2 k_proj out_proj q_proj v_proj"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and " " not in value else "",
+)
+def test_fp8_modules_get_our_codes(transformers, tmp_path, model_type, sizes, with_codes):
+    original = tmp_path / "original"
+    loader = "AutoModelForSeq2SeqLM" if model_type == "t5" else "AutoModelForCausalLM"
+    config = sizes | {"model_type": model_type}
+    transformers("make", folder=original, config=config, dtype="bfloat16", loader=loader)
+    ours = convert(original, tmp_path / "ours", "--dtype", "fp8")
+    loaded = transformers("compare_as_on_gpu", original=original, coded=ours)
+    assert loaded == {"complaints": {}, "far": [], "with_codes": with_codes}
+
+
 def test_gpt_oss(transformers, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_local_experts": 4, "head_dim": 16}
     config = hub.DENSE | sizes | {"model_type": "gpt_oss"}

@@ -1,4 +1,4 @@
-"""The table of classes agrees with transformers, and refuses none of its own models."""
+"""The tables of classes agree with transformers, and refuse none of its own models."""
 
 import json
 from pathlib import Path
@@ -7,13 +7,20 @@ from support import slow
 from support.program import reshard
 
 SCRIPT = Path(__file__).with_name("transformers_classes.py")
-TABLE = json.loads((Path(__file__).parents[2] / "formats/family/data/classes.json").read_text())
+DATA = Path(__file__).parents[2] / "formats/family/data"
+TABLE = json.loads((DATA / "classes.json").read_text())
 
 
 @slow
 def test_table_is_what_transformers_gives(python, tmp_path):
     python("torch", SCRIPT, "facts", tmp_path / "classes.json", *TABLE)
     assert json.loads((tmp_path / "classes.json").read_text()) == TABLE
+
+
+@slow
+def test_fp8_layers_are_what_the_loader_gives(python, tmp_path):
+    python("torch", SCRIPT.with_name("transformers_fp8_layers.py"), tmp_path / "layers.json")
+    assert (tmp_path / "layers.json").read_text() == (DATA / "fp8_layers.json").read_text()
 
 
 def test_ordinary_models_are_exported(python, tmp_path):

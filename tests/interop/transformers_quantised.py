@@ -1,20 +1,50 @@
 """transformers' own quantising and dequantising, for transformers_worker.py."""
 
+import contextlib
 import json
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import safetensors.torch
 import torch
 import transformers
 from transformers.integrations import finegrained_fp8, mxfp4
 from transformers.quantizers.base import get_keys_to_not_convert
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 
 def save(folder, tensors, config):
     Path(folder).mkdir()
     safetensors.torch.save_file(tensors, f"{folder}/model.safetensors", {"format": "pt"})
     Path(folder, "config.json").write_text(json.dumps(config))
+
+
+@contextlib.contextmanager
+def fresh_experts():
+    """The loader wraps these methods again for each layer, until they are too deep to call."""
+    experts = finegrained_fp8.FP8Experts
+    with mock.patch.multiple(experts, __init__=experts.__init__, forward=experts.forward):
+        yield
+
+
+def compare_as_on_gpu(original, coded):
+    """Loads a model into fp8 modules, which a CPU's loader would not build. Gives its complaints,
+    the tensors that are far from the original's, and the modules that have codes."""
+    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(original).architectures[0])
+    expected = kind.from_pretrained(original).state_dict()
+    with fresh_experts(), mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
+        model, info = kind.from_pretrained(coded, output_loading_info=True)
+    state, far, with_codes = model.state_dict(), [], set()
+    for name, wanted in expected.items():
+        got = state[name].float()
+        if state[name].dtype == torch.float8_e4m3fn:
+            with_codes.add(name.removesuffix(".weight").rpartition(".")[2])
+            got *= state[f"{name}_scale_inv"].repeat_interleave(128, -1).repeat_interleave(128, -2)
+        if not torch.allclose(got, wanted.float(), rtol=0.07, atol=1e-4):
+            far.append(name)
+    complaints = {kind: sorted(map(str, keys)) for kind, keys in info.items() if keys}
+    return {"complaints": complaints, "far": far, "with_codes": " ".join(sorted(with_codes))}
 
 
 def quantise(folder, target):
@@ -71,4 +101,4 @@ def pack_experts(folder, target):
     save(target, tensors, config | {"quantization_config": {"quant_method": "mxfp4"}})
 
 
-OFFERED = (quantise, dequantise_every_code, pack_experts)
+OFFERED = (compare_as_on_gpu, quantise, dequantise_every_code, pack_experts)

@@ -270,8 +270,10 @@ def test_stacks_are_quantised_whole_or_not_at_all(tmp_path, resources):
     }
     arrays = {name: random.normal(size=shape).astype("f4") for name, shape in shapes.items()}
     arrays["0.experts.down_proj"][1, :128] = 0
-    source = save(tmp_path / "in", arrays, {"model_type": "new", "hidden_size": 384})
-    out = convert(source, tmp_path / "out", "--dtype", "fp8", "--verify", *resources)
+    source = save(tmp_path / "in", arrays, {"model_type": "hy_v4", "hidden_size": 384})
+    out = tmp_path / "out"
+    said = report("convert", source, out, "--dtype", "fp8", "--verify", *resources)
+    assert "stacked experts in fp8 rightly only on a GPU" in str(said)
     for name in list(shapes)[:2]:
         arrays[name], arrays[name + "_scale_inv"] = quantise(arrays[name])
     assert_same(load(out), arrays)
@@ -332,6 +334,91 @@ def test_damage_to_any_input_shows(tmp_path, fp8, ending):
     content[content.index(load(fp8)[f"model.layers.0.mlp.up_proj.{ending}"].tobytes())] ^= 1
     path.write_bytes(content)
     assert "checksum" in refusal(source, tmp_path / "out", "--dtype", "bf16", "--memory", "64K")
+
+
+def test_a_kept_name_keeps_every_module_that_the_loader_finds_by_it(tmp_path):
+    shapes = {
+        "text.layers.0.fc1": (128, 128),
+        "layers.0.fc1": (100, 128),
+        "layers.0.fc2": (128, 128),
+    }
+    arrays = {f"{name}.weight": np.ones(shape, "f4") for name, shape in shapes.items()}
+    source = save(tmp_path / "in", arrays, {"model_type": "opt"})
+    out = load(convert(source, tmp_path / "out", "--dtype", "fp8"))
+    assert out.keys() - arrays.keys() == {"layers.0.fc2.weight_scale_inv"}
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "cause"),
+    [
+        ({"model_type": "new"}, "h.0.fc1", 'which layers of model_type "new"'),
+        ({"model_type": "llava", "text_config": {"model_type": "new"}}, "h.0.fc1", '"new"'),
+        ({"model_type": "openai-gpt"}, "h.0.mlp.c_fc", '"openai-gpt" has none'),
+        ({"model_type": "falcon"}, "h.0.self_attention.dense", 'model_type "falcon" has none'),
+        ({"model_type": "gptj"}, "h.0.mlp.fc_in", "'h.0.mlp.fc_in.weight' has shape [128, 64]"),
+    ],
+)
+def test_a_model_that_is_not_quantised_is_told_why(tmp_path, config, name, cause):
+    source = save(tmp_path / "in", {f"{name}.weight": np.ones((128, 64), "f4")}, config)
+    assert cause in refusal(source, tmp_path / "out", "--dtype", "fp8")
+
+
+@pytest.mark.parametrize("block", [[128, 128], None])
+def test_dequantising_keeps_a_stored_tied_head(tmp_path, fp8, block):
+    """Without a block size the family is found only after dequantising."""
+    arrays = load(fp8)
+    arrays["lm_head.weight"] = arrays["model.embed_tokens.weight"]
+    settings = FP8 | {"weight_block_size": block}
+    config = hub.config_of(fp8) | {"tie_word_embeddings": True, "quantization_config": settings}
+    out = convert(save(tmp_path / "in", arrays, config), tmp_path / "out", "--dtype", "bf16")
+    assert_same(load(out), dequantise(arrays, TYPES["BF16"]))
+
+
+@pytest.mark.parametrize("block", [[128, 128], None])
+@pytest.mark.parametrize("is_copy", [True, False])
+def test_dequantising_keeps_the_embedding_and_head_of_an_mtp_layer(tmp_path, is_copy, block):
+    config = LLAMA | {"model_type": "deepseek_v3", "n_routed_experts": 2}
+    config |= dict.fromkeys(["q_lora_rank", "kv_lora_rank", "moe_intermediate_size"], 128)
+    config |= dict.fromkeys(["qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], 16)
+    config |= {"first_k_dense_replace": 1, "n_shared_experts": 1, "num_nextn_predict_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    reshard("synth", tmp_path / "config.json", tmp_path / "job", "--to", "native")
+    arrays = load(convert(tmp_path / "job", tmp_path / "coded", "--to", "hf", "--dtype", "fp8"))
+    head = "model.layers.1.shared_head.head.weight"
+    arrays[head] = arrays[head] if is_copy else arrays[head][::-1]
+    config["quantization_config"] = FP8 | {"weight_block_size": block}
+    source = save(tmp_path / "in", arrays, config)
+    out = convert(source, tmp_path / "out", "--dtype", "fp32", "--verify")
+    assert_same(load(out), dequantise(arrays, "f4"))
+
+
+def test_a_missing_scale_is_named(tmp_path, fp8, gpt_oss):
+    for model, name in [
+        (fp8, "model.layers.0.mlp.up_proj.weight_scale_inv"),
+        (gpt_oss[0], "model.layers.0.mlp.experts.down_proj_scales"),
+    ]:
+        arrays = {key: array for key, array in load(model).items() if key != name}
+        source = save(tmp_path / model.name, arrays, hub.config_of(model))
+        assert f"has no '{name}'" in refusal(source, tmp_path / "out", "--dtype", "bf16")
+
+
+def test_mxfp4_is_split_only_once_it_is_dequantised(tmp_path, gpt_oss):
+    message = refusal(gpt_oss[0], tmp_path / "out", "--to", "native", "--tp", 2)
+    assert message.endswith("--dtype bf16 dequantises it\n")
+
+
+def test_codes_for_other_runtimes_stay_behind(tmp_path, gpt_oss):
+    source = save(tmp_path / "in", load(gpt_oss[0]), hub.config_of(gpt_oss[0]))
+    (source / "metal").mkdir()
+    (source / "metal/model.bin").write_bytes(b"codes")
+    assert not (convert(source, tmp_path / "out", "--dtype", "bf16") / "metal").exists()
+
+
+def test_scales_are_not_reported_as_what_their_codes_are_made_from(tmp_path, job):
+    base = convert(job, tmp_path / "base", "--to", "hf")
+    said = report("average", base, base, tmp_path / "out", "--dtype", "fp8", "--dry-run")
+    counts = {each["operation"]: len(each["tensors"]) for each in said["computed"]}
+    assert counts == {"average": len(load(base)), "quantise": 7, "scales": 7}
 
 
 def test_refusals(tmp_path, job, fp8):
