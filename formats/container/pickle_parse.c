@@ -2,6 +2,7 @@
  * proportional to the opcodes that it reads. */
 #include "pickle_internal.h"
 
+#include "store/framing.h"
 #include "store/lfs.h"
 #include "window.h"
 
@@ -621,6 +622,7 @@ rs_status rs_pickle_scan(rs_file *view, rs_arena *scratch, rs_error *err) {
     rs_window window = {.file = view, .limit = view->size, .arena = scratch};
     char payload[RS_PY_INLINE_BYTES];
     uint8_t opcode;
+    RS_TRY(rs_hold_framing(view, scratch, err));
     RS_TRY(rs_window_read(&opcode, &window, 1, err));
     if (opcode != OP_PROTO)
         return RS_OK;

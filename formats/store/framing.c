@@ -12,6 +12,7 @@ typedef struct block_run {
     rs_checksum *items;
     size_t count;
     rs_check_scope scope;
+    size_t threads; /* for its reads, where there are fewer runs than threads */
 } block_run;
 
 /* After a pass, large blocks are left to rs_checksums_finish, which reads each with one call. */
@@ -20,15 +21,26 @@ static bool is_wanted(const rs_checksum *block, rs_check_scope scope) {
            (scope == RS_CHECK_FRAMING || block->size <= MOST_BYTES);
 }
 
+static rs_status hold_small_blocks(rs_file *view, rs_blocks blocks, rs_check_scope scope,
+                                   rs_arena *scratch, rs_error *err) {
+    RS_ARRAY(rs_gap) ranges = {0};
+    RS_EACH (block, blocks)
+        if (is_wanted(block, scope) && block->size <= MOST_BYTES)
+            RS_PUSH(ranges, ((rs_gap){.offset = block->offset, .size = block->size}), scratch, err);
+    return rs_file_hold(view, ranges.items, ranges.count, err);
+}
+
+rs_status rs_hold_framing(rs_file *view, rs_arena *scratch, rs_error *err) {
+    rs_blocks all = rs_checksums_touched(view, 0, view->size);
+    return hold_small_blocks(view, all, RS_CHECK_FRAMING, scratch, err);
+}
+
 static rs_status compare_run(const block_run *run, rs_arena *scratch, rs_error *err) {
-    rs_gap ranges[MOST_BLOCKS];
-    size_t count = 0;
     rs_file *view;
-    RS_EACH (block, *run)
-        if (is_wanted(block, run->scope) && block->size <= MOST_BYTES)
-            ranges[count++] = (rs_gap){.offset = block->offset, .size = block->size};
-    RS_TRY(rs_file_view(&view, run->framing->file, (rs_hold_limits){.threads = 1}, scratch, err));
-    RS_TRY(rs_file_hold(view, ranges, count, err));
+    rs_hold_limits limits = {.threads = run->threads};
+    rs_blocks blocks = {.items = run->items, .count = run->count};
+    RS_TRY(rs_file_view(&view, run->framing->file, limits, scratch, err));
+    RS_TRY(hold_small_blocks(view, blocks, run->scope, scratch, err));
     RS_EACH (block, *run) {
         if (!is_wanted(block, run->scope))
             continue;
@@ -72,6 +84,8 @@ static rs_status check_all(rs_framing *files, size_t count, rs_check_scope scope
         }
     }
     size_t threads = runs.count > 0 ? rs_header_threads(runs.items[0].framing->file->disk) : 1;
+    RS_EACH (run, runs)
+        run->threads = rs_max(threads / runs.count, 1);
     return rs_parallel(runs.count, threads, check_run, runs.items, err);
 }
 

@@ -17,5 +17,8 @@ rs_status rs_check_framing(rs_framing *files, size_t count, rs_error *err);
  * then finds the sound ones checked. */
 rs_status rs_check_small_blocks(rs_file *const *files, size_t count, rs_check_scope scope,
                                 rs_arena *scratch, rs_error *err);
+/* Reads a file's framing into its view, in parallel. A parser that hops from one header to the next
+ * would wait for each. */
+rs_status rs_hold_framing(rs_file *view, rs_arena *scratch, rs_error *err);
 
 #endif

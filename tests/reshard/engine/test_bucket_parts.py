@@ -69,6 +69,16 @@ def test_reads_are_merged(bucket, state, tmp_path, layout, flags, most_requests,
     assert needed <= sum(reads) <= most_bytes * needed
 
 
+def test_a_pickles_headers_are_not_fetched_one_after_another(bucket, state, tmp_path):
+    """One file has 66 matrices, each behind a header. They are read to check and to parse them."""
+    url = bucket.upload(convert(state, tmp_path / "source", "--to", "paddle"), "source")
+    company = []
+    bucket.proxy.delay = 0.05
+    bucket.proxy.hook = lambda _: company.append(bucket.proxy.busy)
+    reshard("inspect", url)
+    assert company.count(1) < 66 < len(company)
+
+
 @pytest.fixture(scope="module")
 def zero3(state):
     """696 slices in 8 files. Those of the embedding are too long to be read ahead."""
