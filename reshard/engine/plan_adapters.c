@@ -28,7 +28,8 @@ rs_status rs_plan_adapters(rs_plan *target, rs_error *err) {
     const rs_attachment *unread = rs_unread_adapters(target->source);
     if (unread && rs_plan_keeps(target, RS_STATE_ADAPTERS))
         RS_TRY(rs_note(&target->report.notes, err,
-                       "%s stays a file beside the untuned weights; --to hf merges it",
+                       "%s stays a file beside the untuned weights; --to " RS_CANONICAL
+                       " merges it",
                        unread->name));
     if (!rs_model_is_tuned(model))
         return RS_OK;

@@ -13,6 +13,7 @@
 #define FEWEST_DEFAULT_THREADS 4
 #define MOST_DEFAULT_THREADS 16
 #define LEAST_DEFAULT_THREAD_BYTES (8 * RS_MIB)
+#define LEAST_SIDE 256
 #define MOST_STAGING_BYTES RS_MAX_RUNS_SPAN
 #define FEWEST_STAGING_PAGES 4 /* a run, and a partial page at each end */
 #define MOST_SLACK_BYTES (256 * RS_KIB)
@@ -35,28 +36,44 @@ uint64_t rs_resources_memory(const rs_resources *resources, bool uses_bucket) {
     return uses_bucket ? RS_DEFAULT_BUCKET_MEMORY : RS_DEFAULT_MEMORY;
 }
 
-/* Of the largest matrix that is transposed in deriving a slot, or 0. */
-static uint64_t matrix_elements(const rs_derivation *derivation) {
-    uint64_t elements = derivation ? derivation->matrix_elements : 0;
-    for (size_t i = 0; derivation && i < derivation->input_count; i++) {
-        const rs_input *input = &derivation->inputs[i];
-        elements =
-            rs_max(elements,
-                   matrix_elements(rs_derivation_of(input->metadata, input->param, input->slot)));
-    }
-    return elements;
+/* What the derivations of a source ask of each thread's memory. */
+typedef struct derivation_needs {
+    uint64_t matrix_bytes; /* of the largest matrix that one transposes */
+    uint64_t work_bytes;   /* the most for a row and a column of LEAST_SIDE: an adapter's factors */
+} derivation_needs;
+
+/* `element_bytes` is that of the result, and each level of inputs gets half the work memory. */
+static void add_needs(derivation_needs *needs, const rs_input *slot, uint64_t element_bytes,
+                      int depth) {
+    const rs_derivation *derivation = rs_derivation_of(slot->metadata, slot->param, slot->slot);
+    rs_rect all = rs_shape_rect(rs_slot_shape(rs_input_param(slot), slot->slot));
+    if (!derivation || rs_rect_area(all) == 0)
+        return;
+    rs_rect row = {.rows = 1, .cols = rs_min(all.cols, LEAST_SIDE)};
+    rs_rect column = {.rows = rs_min(all.rows, LEAST_SIDE), .cols = 1};
+    uint64_t work = derivation->operation->work_bytes(derivation, row) +
+                    derivation->operation->work_bytes(derivation, column);
+    needs->work_bytes = rs_max(needs->work_bytes, work << depth);
+    needs->matrix_bytes = rs_max(needs->matrix_bytes, derivation->matrix_elements * element_bytes);
+    for (size_t i = 0; i < derivation->input_count; i++)
+        add_needs(needs, &derivation->inputs[i], element_bytes, depth + 1);
 }
 
-static uint64_t largest_matrix_bytes(const rs_metadata *source) {
-    uint64_t bytes = 0;
-    if (rs_work_copies(source) == 0)
-        return 0;
-    RS_EACH (param, source->model.params) {
-        const rs_slot *weight = &param->slots[RS_WEIGHT];
-        if (weight->derived)
-            bytes = rs_max(bytes, matrix_elements(weight->derived) * rs_dtype_size(weight->dtype));
+static derivation_needs needs_of(const rs_metadata *source) {
+    derivation_needs needs = {0};
+    for (size_t i = 0; rs_work_copies(source) > 0 && i < source->model.params.count; i++) {
+        rs_input weight = {.metadata = source, .param = i, .slot = RS_WEIGHT};
+        add_needs(&needs, &weight, rs_dtype_size(rs_input_dtype(&weight)), 0);
     }
-    return rs_round_up(bytes, RS_KIB);
+    needs.matrix_bytes = rs_round_up(needs.matrix_bytes, RS_KIB);
+    return needs;
+}
+
+/* With less, a thread would load the same factors or codes for every few values, so more threads
+ * would make the pass many times slower. Work and tile each get about a quarter of this: room for
+ * those factors twice, and for an eighth of such a matrix. */
+static uint64_t least_thread_bytes(derivation_needs needs) {
+    return rs_max(RS_LEAST_MEMORY, rs_max(8 * needs.work_bytes, needs.matrix_bytes / 2));
 }
 
 /* A tile may take most of a thread's memory in order to hold such a matrix, which is transposed in
@@ -72,21 +89,21 @@ rs_budget rs_budget_divide(const rs_resources *resources, const rs_metadata *sou
     uint64_t memory = rs_resources_memory(resources, is_remote);
     uint64_t cache = rs_input_cache_room(source, memory - RS_LEAST_MEMORY);
     memory -= cache;
-    uint64_t matrix = largest_matrix_bytes(source);
-    uint64_t threads;
-    if (resources->threads > 0) {
-        threads = rs_min(resources->threads, memory / RS_LEAST_MEMORY);
-    } else {
+    derivation_needs needs = needs_of(source);
+    uint64_t threads = resources->threads;
+    if (threads == 0) {
         cpu_set_t set;
         uint64_t cores = sched_getaffinity(0, sizeof set, &set) == 0 ? CPU_COUNT(&set) : 1;
         threads = rs_min(rs_max(cores * THREADS_FOR_EACH_CORE, FEWEST_DEFAULT_THREADS),
                          MOST_DEFAULT_THREADS);
         if (is_remote) /* they mostly wait */
             threads = MOST_DEFAULT_THREADS;
-        uint64_t for_matrix = with_least_work(matrix) + MOST_STAGING_BYTES + MOST_SLACK_BYTES;
+        uint64_t for_matrix =
+            with_least_work(needs.matrix_bytes) + MOST_STAGING_BYTES + MOST_SLACK_BYTES;
         threads = rs_min(threads, rs_max(memory / for_matrix, FEWEST_DEFAULT_THREADS));
-        threads = rs_max(rs_min(threads, memory / LEAST_DEFAULT_THREAD_BYTES), 1);
+        threads = rs_min(threads, memory / LEAST_DEFAULT_THREAD_BYTES);
     }
+    threads = rs_max(rs_min(threads, memory / least_thread_bytes(needs)), 1);
     uint64_t each = memory / threads;
     uint64_t staging = rs_min(each / 4, MOST_STAGING_BYTES) / page * page;
     uint64_t slack = rs_min(each / 32, MOST_SLACK_BYTES) / page * page;
@@ -96,7 +113,7 @@ rs_budget rs_budget_divide(const rs_resources *resources, const rs_metadata *sou
                        .staging_bytes = rs_max(staging, FEWEST_STAGING_PAGES * page),
                        .tile_bytes = each - staging - slack,
                        .slack_bytes = slack,
-                       .matrix_bytes = matrix};
+                       .matrix_bytes = needs.matrix_bytes};
 }
 
 uint64_t rs_work_copies(const rs_metadata *source) {

@@ -1,6 +1,7 @@
 /* Computing the parts of a tile that are derived tensors, within the thread's work memory. */
 #include "input_cache.h"
 #include "io_item.h"
+#include "pool.h"
 
 /* The work memory of the next level of derivations. Deeper levels have their own. */
 static rs_status enter_level(char **out, uint64_t bytes, rs_thread *thread, rs_error *err) {
@@ -59,6 +60,8 @@ static rs_status evaluate_rect(const rs_evaluation *whole, rs_rect rect, rs_erro
         return evaluate_rect(whole, halves[1], err);
     }
 
+    if (thread->pool->has_failed) /* with little memory, one tile can take long */
+        return rs_fail(err, RS_ECANCELLED, "interrupted");
     rs_evaluation e = *whole;
     rs_matrix values = rs_part_of(&whole->values, whole->rect, rect);
     RS_TRY(enter_level(&e.work, bytes, thread, err));

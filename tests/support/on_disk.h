@@ -52,4 +52,16 @@ static inline memory_disk *scratch_disk_with(scratch *s, const char *path, const
     return disk;
 }
 
+/* A new disk with a synthetic checkpoint at /source. */
+static inline memory_disk *disk_with_source(scratch *s, const char *config, rs_options layout) {
+    memory_disk *disk = scratch_disk(s, memory_disk_new(NULL));
+    rs_report *report;
+    disk->capacity = RS_GIB;
+    layout.io = &disk->io;
+    memory_disk_put(disk, "/config.json", config, strlen(config));
+    assert_ok(rs_synth(&report, "/config.json", "/source", &layout, &s->err), &s->err);
+    rs_report_free(report);
+    return disk;
+}
+
 #endif

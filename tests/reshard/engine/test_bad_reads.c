@@ -47,17 +47,6 @@ static ssize_t flaky_pread(const rs_io *io, int fd, void *bytes, size_t size, ui
     return count;
 }
 
-static memory_disk *disk_with_source(scratch *s, const char *config, rs_options layout) {
-    memory_disk *disk = scratch_disk(s, memory_disk_new(NULL));
-    rs_report *report;
-    disk->capacity = RS_GIB;
-    layout.io = &disk->io;
-    memory_disk_put(disk, "/config.json", config, strlen(config));
-    assert_ok(rs_synth(&report, "/config.json", "/source", &layout, &s->err), &s->err);
-    rs_report_free(report);
-    return disk;
-}
-
 /* Gives the digest of the result, or 0 if the conversion was refused. */
 static uint64_t convert_with_bad_read(scratch *s, const memory_disk *start, rs_options to,
                                       long bad_read) {

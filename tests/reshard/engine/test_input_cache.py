@@ -32,7 +32,7 @@ def job(tmp_path_factory):
 
 # With 6M the cache has room for three layers' factors, and with 1M for no A.
 @pytest.mark.parametrize(
-    ("memory", "threads", "most_reads"), [("6M", 1, 1), ("6M", 8, 3), ("1M", 1, 8)]
+    ("memory", "threads", "most_reads"), [("6M", 1, 1), ("6M", 8, 1), ("1M", 1, 8), ("1M", 16, 8)]
 )
 def test_factors_are_not_read_for_every_row(tmp_path, job, memory, threads, most_reads):
     folder, merged, size = job

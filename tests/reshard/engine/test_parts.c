@@ -22,17 +22,6 @@ static const rs_resources sizes[] = {
     {.memory = 16 * RS_MIB, .part_bytes = 50000, .threads = 2},
 };
 
-static memory_disk *disk_with_source(scratch *s, const char *config, rs_options layout) {
-    memory_disk *disk = scratch_disk(s, memory_disk_new(NULL));
-    rs_report *report;
-    disk->capacity = RS_GIB;
-    layout.io = &disk->io;
-    memory_disk_put(disk, "/config.json", config, strlen(config));
-    assert_ok(rs_synth(&report, "/config.json", "/source", &layout, &s->err), &s->err);
-    rs_report_free(report);
-    return disk;
-}
-
 /* Returns what the batches of middle size read, in percent of what tiles read. */
 static uint64_t check_route(scratch *s, rs_options from, rs_options to) {
     memory_disk *disk = disk_with_source(s, LLAMA(128, 2), from);

@@ -131,15 +131,25 @@ def test_blocks_with_partial_edges_and_every_kind_of_scale(tmp_path, dtype, reso
     assert "quantization_config" not in hub.config_of(out)
 
 
+def mxfp4_stack(random, experts, outputs, inputs):
+    """Blocks, scales, and their values as (experts, inputs, outputs)."""
+    blocks = random.integers(0, 256, (experts, outputs, inputs // 32, 16), "u1")
+    scales = random.integers(100, 140, blocks.shape[:3], "u1")
+    values = unpack(blocks) * np.exp2(scales.astype("f4") - 127)[..., None]
+    return blocks, scales, values.reshape(experts, outputs, -1).swapaxes(1, 2)
+
+
+def save_mxfp4(folder, *shape):
+    """A model of one such stack, and its values."""
+    blocks, scales, values = mxfp4_stack(np.random.default_rng(3), *shape)
+    config = {"model_type": "new", "quantization_config": {"quant_method": "mxfp4"}}
+    return save(folder, {"down_proj_blocks": blocks, "down_proj_scales": scales}, config), values
+
+
 @pytest.mark.parametrize("resources", RESOURCES)
 def test_mxfp4(tmp_path, resources):
-    random = np.random.default_rng(3)
-    blocks = random.integers(0, 256, (3, 70, 12, 16), "u1")
-    scales = random.integers(100, 140, (3, 70, 12), "u1")
-    values = unpack(blocks) * np.exp2(scales.astype("f4") - 127)[..., None]
-    expected = values.reshape(3, 70, -1).transpose(0, 2, 1).astype(TYPES["BF16"])
-    config = {"model_type": "new", "quantization_config": {"quant_method": "mxfp4"}}
-    source = save(tmp_path / "in", {"down_proj_blocks": blocks, "down_proj_scales": scales}, config)
+    source, values = save_mxfp4(tmp_path / "in", 3, 70, 384)
+    expected = values.astype(TYPES["BF16"])
     archive = convert(source, tmp_path / "carried.h5")
     reshard("diff", source, archive)
     for index, coded in enumerate([source, archive]):
@@ -155,32 +165,25 @@ def test_mxfp4(tmp_path, resources):
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 def test_mxfp4_of_several_bands(tmp_path, dtype):
     """More stored rows than are read at once, which end within a cache line."""
-    random = np.random.default_rng(4)
-    blocks = random.integers(0, 256, (2, 1100, 5, 16), "u1")
-    scales = random.integers(100, 140, (2, 1100, 5), "u1")
-    values = unpack(blocks) * np.exp2(scales.astype("f4") - 127)[..., None]
-    expected = values.reshape(2, 1100, -1).transpose(0, 2, 1)
-    expected = expected.astype(TYPES["BF16"] if dtype == "bf16" else "f4")
-    config = {"model_type": "new", "quantization_config": {"quant_method": "mxfp4"}}
-    source = save(tmp_path / "in", {"down_proj_blocks": blocks, "down_proj_scales": scales}, config)
+    source, values = save_mxfp4(tmp_path / "in", 2, 1100, 160)
+    expected = values.astype(TYPES["BF16"] if dtype == "bf16" else "f4")
     for memory in "300K", "256M":
         out = convert(source, tmp_path / memory, "--to", "hf", "--dtype", dtype, "--memory", memory)
         assert_same(load(out), {"down_proj": expected})
 
 
-@pytest.mark.parametrize("resources", [[], ["--memory", "16M", "--threads", 1]])
-def test_mxfp4_is_read_once_if_an_expert_fits_a_thread(tmp_path, resources):
-    """An expert has 8 MB, so no work memory of twice its size fits beside it in 16M."""
-    random = np.random.default_rng(6)
-    blocks = random.integers(0, 256, (2, 2000, 64, 16), "u1")
-    scales = random.integers(100, 140, (2, 2000, 64), "u1")
-    values = unpack(blocks) * np.exp2(scales.astype("f4") - 127)[..., None]
-    expected = values.reshape(2, 2000, -1).transpose(0, 2, 1).astype(TYPES["BF16"])
-    config = {"model_type": "new", "quantization_config": {"quant_method": "mxfp4"}}
-    source = save(tmp_path / "in", {"down_proj_blocks": blocks, "down_proj_scales": scales}, config)
-    said = report("convert", source, tmp_path / "out", "--dtype", "bf16", *resources)
-    assert said["bytes_read"] == blocks.nbytes + scales.nbytes
-    assert_same(load(tmp_path / "out"), {"down_proj": expected})
+@pytest.mark.parametrize(
+    ("resources", "most_reads"),
+    [("", 1), ("--memory 16M --threads 1", 1), ("--memory 16M --threads 16", 16)],
+)
+def test_mxfp4_is_read_once_if_an_expert_fits_a_thread(tmp_path, resources, most_reads):
+    """An expert has 8 MB, so no work memory of twice its size fits beside it in 16M. A thread with
+    a sixteenth of that would read it over 60 times, so fewer run."""
+    source, values = save_mxfp4(tmp_path / "in", 2, 2000, 2048)
+    stored = values.size // 2 + values.size // 32
+    said = report("convert", source, tmp_path / "out", "--dtype", "bf16", *resources.split())
+    assert stored <= said["bytes_read"] <= most_reads * stored
+    assert_same(load(tmp_path / "out"), {"down_proj": values.astype(TYPES["BF16"])})
     reshard("verify", tmp_path / "out")
 
 
@@ -195,10 +198,8 @@ def gpt_oss(tmp_path_factory):
     floats, coded = load(folder / "shapes"), load(folder / "shapes")
     for name in [name for name in floats if name.endswith("_proj")]:
         experts, inputs, outputs = coded.pop(name).shape
-        blocks = random.integers(0, 256, (experts, outputs, inputs // 32, 16), "u1")
-        scales = random.integers(100, 140, blocks.shape[:3], "u1")
-        values = unpack(blocks) * np.exp2(scales.astype("f4") - 127)[..., None]
-        floats[name] = values.reshape(experts, outputs, -1).swapaxes(1, 2).astype(TYPES["BF16"])
+        blocks, scales, values = mxfp4_stack(random, experts, outputs, inputs)
+        floats[name] = values.astype(TYPES["BF16"])
         coded |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
     method = {"quantization_config": {"quant_method": "mxfp4"}}
     return save(folder / "coded", coded, config | method), save(folder / "floats", floats, config)
