@@ -253,6 +253,16 @@ static rs_status list_inner(rs_text *out, const rs_source *source, rs_arena *scr
     return rs_text_check(out, err);
 }
 
+bool rs_source_point_inside(const rs_source *source, rs_error *err) {
+    const char *below = rs_source_has(source, "checkpoints")              ? ""
+                        : rs_names_find(&source->names, "version_[0-9]*") ? "version_<N>/"
+                        : rs_source_has(source, "lightning_logs") ? "lightning_logs/version_<N>/"
+                                                                  : NULL;
+    if (below)
+        rs_error_append(err, "; for the run's saves, give %s/%scheckpoints", source->folder, below);
+    return below != NULL;
+}
+
 rs_status rs_source_fail_unknown(const rs_source *source, rs_status status, rs_error *err) {
     rs_text inner = {.arena = source->metadata->arena};
     RS_TRY_IN_SCRATCH(scratch, list_inner(&inner, source, &scratch, err));
@@ -262,6 +272,8 @@ rs_status rs_source_fail_unknown(const rs_source *source, rs_status status, rs_e
     for (const struct sign *sign = signs; sign < signs + RS_COUNT(signs); sign++)
         if (rs_names_find(&source->names, sign->patterns))
             return explain_sign(sign, source, err);
+    if (rs_source_point_inside(source, err))
+        return status;
     if (!source->file && source->names.count == 0)
         return rs_advise(err, ": the folder is empty");
     rs_error_append(err, ":");

@@ -4,7 +4,6 @@
 #include "open.h"
 #include "store/commit.h"
 
-#include <errno.h>
 #include <stdlib.h>
 
 /* Copying a run folder gives its files new times in any order, so a small difference is no
@@ -72,52 +71,6 @@ rs_status rs_run_folder_discard(const char *save, bool removes_it, rs_disk *disk
     return RS_OK;
 }
 
-/* The step in the trainer_state.json of a subfolder of the run, or RS_UNKNOWN. */
-static rs_status recorded_step(int64_t *out, const rs_source *run, const char *folder,
-                               rs_arena *scratch, rs_error *err) {
-    const char *name;
-    const char *path;
-    struct stat found;
-    bool exists;
-    rs_file *file;
-    json_object *state = NULL;
-    *out = RS_UNKNOWN;
-    RS_TRY(rs_path_join(&name, folder, "trainer_state.json", scratch, err));
-    RS_TRY(rs_source_stat(&exists, &found, run, name, err));
-    if (!exists || !S_ISREG(found.st_mode))
-        return RS_OK;
-    RS_TRY(rs_path_join(&path, run->folder, name, scratch, err));
-    rs_status status = rs_file_open(&file, run->disk, path, err);
-    if (status == RS_EIO && errno == EACCES && !rs_path_is_bucket(path))
-        return RS_OK;
-    if (status == RS_OK)
-        status = rs_json_load(&state, file, scratch, err);
-    if (status == RS_EIO || status == RS_ENOMEM)
-        return status;
-    if (status != RS_OK || !rs_json_integer(out, rs_json_get(state, "global_step")))
-        *out = RS_UNKNOWN;
-    return RS_OK;
-}
-
-/* A save under another name, such as checkpoint-final, may be later than every checkpoint-N. */
-static rs_status refuse_later_save(const rs_source *run, const rs_run_entries *saves,
-                                   int64_t chosen_step, const char *chosen, rs_error *err) {
-    RS_EACH (name, run->names) {
-        int64_t step = RS_UNKNOWN;
-        bool is_numbered = false;
-        RS_EACH (save, *saves)
-            is_numbered |= rs_same(save->name, *name);
-        if (!is_numbered)
-            RS_TRY_IN_SCRATCH(scratch, recorded_step(&step, run, *name, &scratch, err));
-        if (step != RS_UNKNOWN && step > chosen_step)
-            return rs_fail(err, RS_EUSAGE,
-                           "%s/%s is at step %" PRId64
-                           ", later than %s; give the path of the one that you want",
-                           run->folder, *name, step, chosen);
-    }
-    return RS_OK;
-}
-
 /* A bucket's folder has no time of its own, so it gets that of its newest file. */
 static rs_status find_save_time(time_t *out, const char *path, rs_disk *disk, rs_arena *arena,
                                 rs_error *err) {
@@ -174,7 +127,8 @@ static rs_status prefer_top(bool *out, rs_source *top, const rs_run_entries *sav
         return RS_OK;
     if (step == RS_UNKNOWN)
         return refuse_older_top(top, &saves->items[0], err);
-    return refuse_later_save(top, saves, step, "the checkpoint beside it", err);
+    rs_run_entry own = {.step = step, .path = "the checkpoint beside it"};
+    return rs_run_folder_check_others(&top->notes, top, saves, &own, err);
 }
 
 /* Going back to an older step is the user's decision, so the message only names the one to give. */
@@ -217,7 +171,6 @@ static rs_status open_run(rs_source *out, const rs_source *run, const rs_run_ent
         return rs_note(&out->notes, err, "this is the checkpoint in %s itself, not %s", run->folder,
                        saves->items[0].name);
     }
-    RS_TRY(refuse_later_save(run, saves, saves->items[0].step, saves->items[0].path, err));
     rs_source newest = {.disk = run->disk, .options = run->options};
     status = rs_source_read(&newest, saves->items[0].path, arena, err);
     *out = newest;
@@ -227,23 +180,34 @@ static rs_status open_run(rs_source *out, const rs_source *run, const rs_run_ent
     if (is_unknown || status == RS_ECORRUPT)
         return refuse_newest(run, saves, is_unknown, err);
     RS_TRY(status);
+    RS_TRY(rs_run_folder_check_others(&out->notes, run, saves, saves->items, err));
     return rs_note(&out->notes, err, "%s is the newest checkpoint in %s", saves->items[0].name,
                    run->folder);
 }
 
-/* Replaces a folder that is no checkpoint by its newest save, if names in it tell their steps. */
-static rs_status open_named_save(rs_source *source, rs_arena *arena, rs_error *err) {
-    rs_run_query query = {
-        .folder = source->folder, .count = 1, .options = source->options, .disk = source->disk};
+/* Opens the newest save of a folder that is no checkpoint, if names in it tell their steps. */
+static rs_status open_named_save(rs_source *out, const rs_source *run, rs_error *err) {
     rs_run_entries saves;
-    RS_TRY(rs_run_folder_named_saves(&saves, &query, &source->names, false, arena, err));
+    RS_TRY(rs_run_folder_named_saves(&saves, run, 1, false, err));
     if (saves.count == 0)
         return RS_OK;
-    *source = (rs_source){.disk = query.disk, .options = query.options};
-    if (rs_source_read(source, saves.items[0].path, arena, err) != RS_OK)
-        return rs_wrap(err, "%s is the newest checkpoint in %s", saves.items[0].name, query.folder);
-    return rs_note(&source->notes, err, "%s is the newest checkpoint in %s", saves.items[0].name,
-                   query.folder);
+    if (rs_source_read(out, saves.items[0].path, run->metadata->arena, err) != RS_OK)
+        return rs_wrap(err, "%s is the newest checkpoint in %s", saves.items[0].name, run->folder);
+    return rs_note(&out->notes, err, "%s is the newest checkpoint in %s", saves.items[0].name,
+                   run->folder);
+}
+
+/* A format chooses among its own step folders, and does not look at other saves beside them. */
+static rs_status check_beside_steps(rs_source *source, const rs_source *run, rs_error *err) {
+    rs_run_entries saves;
+    RS_TRY(rs_run_folder_step_folders(&saves, run, err));
+    if (saves.count == 0)
+        return RS_OK;
+    /* A pointer may name a save of any name. */
+    rs_run_entry chosen = saves.items[0];
+    if (source->metadata->run.step > chosen.step)
+        chosen = (rs_run_entry){.step = source->metadata->run.step, .path = "its current save"};
+    return rs_run_folder_check_others(&source->notes, run, &saves, &chosen, err);
 }
 
 /* Only the metadata and the notes of the result are of use. */
@@ -259,6 +223,7 @@ static rs_status open_any(rs_source *out, const char *path, const rs_open_option
         RS_TRY(rs_run_folder_scan_finished(&saves, source.folder, &source.names, disk, arena, err));
     if (saves.count > 0)
         return open_run(out, &source, &saves, err);
+    rs_source run = source;
     rs_status status = rs_source_read(&source, path, arena, err);
     const char *inside = NULL;
     for (const rs_format *const *format = rs_formats; *format && !inside; format++)
@@ -267,7 +232,9 @@ static rs_status open_any(rs_source *out, const char *path, const rs_open_option
     if (inside)
         status = rs_source_read(&source, inside, arena, err);
     else if (status == RS_OK && !source.metadata->format && may_be_run)
-        status = open_named_save(&source, arena, err);
+        status = open_named_save(&source, &run, err);
+    if (status == RS_OK && source.metadata->format && may_be_run)
+        status = check_beside_steps(&source, &run, err);
     *out = source;
     RS_TRY(status);
     return source.metadata->format ? RS_OK : rs_source_fail_unknown(&source, RS_EUSAGE, err);

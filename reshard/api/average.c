@@ -28,21 +28,12 @@ static rs_status list_last(json_object **config, rs_command *command) {
     size_t count = command->options->last;
     const char *folder = command->sources.items[0];
     rs_open_options options = rs_command_open_options(command);
-    rs_run_query query = {.count = count, .options = &options, .disk = command->disk};
     rs_run_entries saves;
     if (command->sources.count > 1)
         return rs_fail(command->err, RS_EUSAGE, "--last takes one run folder, and not %zu sources",
                        command->sources.count);
-    RS_TRY(rs_path_trim(&query.folder, folder, command->arena, command->err));
-    RS_TRY(rs_run_folder_saves(&saves, &query, command->arena, command->err));
-    if (saves.count == 0)
-        return rs_fail(command->err, RS_EUSAGE,
-                       "%s has no checkpoint whose name tells its step, as checkpoint-100 and "
-                       "step=100.ckpt do; name the sources in place of --last",
-                       folder);
-    if (saves.count < count)
-        return rs_fail(command->err, RS_EUSAGE, "%s has %zu checkpoint(s), too few for --last %zu",
-                       folder, saves.count, count);
+    RS_TRY(rs_run_folder_newest(&saves, command->notes, folder, count, &options, command->disk,
+                                command->err));
     command->sources = (rs_names){0};
     for (size_t i = 0; i < count; i++)
         RS_PUSH(command->sources, saves.items[i].path, command->arena, command->err);

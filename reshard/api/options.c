@@ -250,7 +250,7 @@ static const rs_option table[] = {
      .help = "the sources are a run folder's N newest checkpoints, newest first",
      .parse = rs_parse_int, .offset = AT(last), .low = 1, .high = RS_MAX_DEGREE},
     {.name = "weights", .value = "A,B,...", .flags = AVERAGE,
-     .help = "how much each source counts (default equally); any sum above 0",
+     .help = "how much each source counts, 0 or more (default equally)",
      .parse = parse_factors, .offset = AT(factors)},
     {.name = "replicas", .value = "check|first", .flags = OPENING,
      .help = "refuse copies that differ (default), or take the first",

@@ -45,6 +45,37 @@ def test_later_save_under_another_name_is_named(tmp_path, name):
     assert "checkpoint-2" in message
 
 
+@pytest.mark.parametrize("name", ["checkpoint-2", "step-2", "global_step2", "iter_0000002"])
+def test_later_save_beside_any_step_folder_is_named(tmp_path, name):
+    run = tmp_path / "run"
+    target = {"g": "deepspeed", "i": "megatron"}.get(name[0], "dcp")
+    reshard("synth", DATA / "small-llama.json", tmp_path / "save", "--to", target)
+    inner = next((tmp_path / "save").glob(f"{name[:4]}*/"), tmp_path / "save")
+    shutil.copytree(inner, run / name)
+    shutil.copyfile(DATA / "small-llama.json", run / "config.json")
+    if target == "megatron":
+        (run / "latest_checkpointed_iteration.txt").write_text("2")
+
+    # An export tells no step. It stays out of the run, and the report begins with that.
+    save(run / "final")
+    average = ["average", run, tmp_path / "mean", "--last", 1, "--dry-run"]
+    for command in average, ["convert", run, tmp_path / "out", "--weights-only", "--dry-run"]:
+        assert f"{run}/final tells no step" in str(report(*command)["actions"])
+
+    save(run / "best", 5000)
+    for command in average, ["inspect", run]:
+        assert "best is at step 5000" in " ".join(reshard(*command, status=2).stderr.split())
+
+
+def test_later_save_is_known_by_its_own_step(tmp_path):
+    run = tmp_path / "run"
+    save(run / "checkpoint-2", 2)
+    reshard("synth", DATA / "small-llama.json", run / "last")
+    assert "last is at step 1000" in refusal(run, tmp_path / "out")
+    (run / "last").rename(run / "pretrained")
+    assert report("inspect", run)["path"] == str(run / "checkpoint-2")
+
+
 def test_force_replaces_what_the_framework_saved_along(tmp_path):
     trainers = save(tmp_path / "trainers", 2)
     (trainers / "optimizer.pt").write_bytes(b"state")

@@ -207,6 +207,11 @@ LIGHTNING = {"epoch=0-step=8.ckpt": 8, "epoch=1-step=90.ckpt": 90, "epoch=1-step
         (LIGHTNING | {"last.ckpt": 100, "best.ckpt": 8}, [100, 90]),
         (LIGHTNING | {"last.ckpt": 120}, [120, 100]),
         (LIGHTNING | {"epoch=0-step=8-v1.ckpt": 8, "last.ckpt": 8, "last-v1.ckpt": 100}, [100, 90]),
+        (LIGHTNING | {"final.ckpt": 120, "best.ckpt": 95}, [120, 100]),
+        (LIGHTNING | {"hpc_ckpt_1.ckpt": 95, "hpc_ckpt_2.ckpt": 120}, [120, 100]),
+        (LIGHTNING | {"last.ckpt": 95, "pretrained.ckpt": 50}, [100, 95]),
+        (LIGHTNING | {"last.ckpt": 8, "last-v1.ckpt": 120}, [120, 100]),
+        ({"loss_step=2.5.ckpt": 4, "loss_step=1.5.ckpt": 8, "loss_step=0.5.ckpt": 12}, [12, 8]),
         ({"epoch=9-loss=0.5.ckpt": 36, "epoch=10-loss=-0.25.ckpt": 40}, [40, 36]),
         ({"model_9.pt": 9, "model_10.pt": 10, "model_2.pt": 2, "optim_10.pt": 0}, [10, 9]),
         ({"resnet50_iter9.pth": 9, "resnet50_iter10.pth": 10, "rng_state_11.pth": 0}, [10, 9]),
@@ -227,6 +232,8 @@ def test_the_last_saves_of_a_folder_of_files(tmp_path, steps, newest):
     [
         (LIGHTNING | {"epoch=1-step=90-v1.ckpt": 90}, "for one step"),
         (LIGHTNING | {"last.ckpt": 120, "last-v1.ckpt": 100}, "may be of another run"),
+        (LIGHTNING | {"last.ckpt": 90, "last-v1.ckpt": 100}, "another run than last.ckpt"),
+        (LIGHTNING | {"mine.ckpt": 95}, "mine.ckpt is at step 95, later than"),
         (LIGHTNING | {"epoch=3.ckpt": 200}, "may not be of one series"),
         ({"model_9.pt": 9, "model_10.pt": 10, "ema_8.pt": 8}, "may not be of one series"),
         ({"rank_0.pt": 9, "rank_1.pt": 9}, "no checkpoint whose name tells its step"),
@@ -237,6 +244,56 @@ def test_the_last_saves_are_not_guessed(tmp_path, steps, message):
     folder = run_of_files(tmp_path / "run", steps)
     said = reshard("average", folder, tmp_path / "out.pt", "--last", 2, status=2).stderr
     assert message in " ".join(said.split())
+
+
+@pytest.mark.parametrize(
+    ("others", "message"),
+    [
+        ({"mine.ckpt": 120}, "mine.ckpt is at step 120, later than"),
+        ({"model-03-0.25.ckpt": 120}, "model-03-0.25.ckpt is at step 120, later than"),
+        ({"epoch=0-step=8-v1.ckpt": 8}, "8-v1.ckpt may be of another run than epoch=1-step=100"),
+        ({"last.ckpt": 100, "last-v1.ckpt": 20}, "last-v1.ckpt may be of another run than"),
+        ({"last.ckpt": 120, "last-v1.ckpt": 120}, "last-v1.ckpt may be of another run than"),
+        ({"cut.ckpt": 120}, "cut.ckpt may be later than epoch=1-step=100.ckpt"),
+    ],
+)
+def test_no_later_file_is_passed_over(tmp_path, others, message):
+    folder = run_of_files(tmp_path / "run", LIGHTNING | others)
+    for cut in folder.glob("cut.ckpt"):
+        cut.write_bytes(cut.read_bytes()[:100])
+    for command in ["convert"], ["average", "--last", 2]:
+        said = reshard(*command, folder, tmp_path / "out.pt", status=2).stderr
+        assert message in " ".join(said.split())
+
+
+def test_a_final_file_without_a_step_is_named_unless_it_links_to_the_newest(tmp_path):
+    run = tmp_path / "run"
+    run.mkdir()
+    for name in "model_iter9.pth", "model_final.pth":
+        torch_files.save(run / name, {"w": np.zeros(2, "f4")})
+    assert "model_final.pth may be later" in refusal(run, tmp_path / "out.pt")
+    (run / "model_final.pth").unlink()
+    (run / "latest.pth").symlink_to("model_iter9.pth")
+    assert report("inspect", run)["path"] == str(run / "model_iter9.pth")
+
+
+def test_lightnings_log_folders_point_to_its_saves(tmp_path):
+    version = tmp_path / "lightning_logs/version_0"
+    version.mkdir(parents=True)
+    (version / "hparams.yaml").write_text("{}")
+    run_of_files(version / "checkpoints", LIGHTNING)
+    assert f"{version}/checkpoints" in reshard("inspect", version, status=2).stderr
+    said = reshard("average", version, tmp_path / "out.pt", "--last", 2, status=2).stderr
+    assert f"{version}/checkpoints" in said
+    for folder in tmp_path, version.parent:
+        said = reshard("inspect", folder, status=2).stderr
+        assert f"{version.parent}/version_<N>/checkpoints" in said
+
+
+def test_a_negative_weight_is_not_said_to_be_allowed(tmp_path):
+    said = reshard("average", "a", "b", tmp_path / "out", "--weights", "2,-1", status=2).stderr
+    assert "0 or more" in " ".join(said.split())
+    assert "sum" not in said
 
 
 def test_merged_sources_are_not_said_to_have_masters(tmp_path):
