@@ -128,7 +128,7 @@ static rs_status fail_nothing(const quantiser *q, const rs_layout *layout) {
                            q->source->path, GROUP, shard->name, rs_shape_label(&shard->shape).text);
     return rs_fail(
         q->err, RS_EUNSUPPORTED,
-        "--dtype fp8 would quantise nothing in %s: transformers' fp8 loader replaces "
+        "--dtype fp8 would quantise nothing in %s: from_pretrained replaces "
         "only plain linear layers and experts, and model_type \"%s\" has none to replace",
         q->source->path, rs_json_string(rs_json_get(config, "model_type")));
 }
@@ -286,7 +286,7 @@ rs_status rs_plan_quantise(const rs_metadata **source, rs_plan *target, rs_error
     if (!q.facts.own || q.facts.unknown_type)
         return rs_fail(
             err, RS_EUNSUPPORTED,
-            "it is not known which layers of model_type \"%s\", if any, transformers "
+            "it is not known which layers of model_type \"%s\", if any, from_pretrained "
             "can load as fp8, and a wrong guess would spoil the model; give --dtype bf16",
             q.facts.unknown_type ? q.facts.unknown_type : "");
     RS_TRY(extend_source(&q.steps, &q));
@@ -309,7 +309,13 @@ rs_status rs_plan_quantise(const rs_metadata **source, rs_plan *target, rs_error
     *source = q.values;
     if (!q.has_stacks)
         return RS_OK;
-    return rs_note(&target->report.notes, err,
-                   "transformers loads stacked experts in fp8 rightly only on a GPU with fp8; for "
-                   "any other device, dequantise them with --dtype bf16");
+    /* Without such a GPU, transformers dequantises as it loads, and pairs scales only with names
+     * that end in "weight". A stack's codes then become its values. Its own exports fare alike. */
+    return rs_note_action(
+        &target->report.notes, err,
+        "from_pretrained loads this model's stacked experts in fp8 rightly only on a GPU of "
+        "compute "
+        "capability 8.9 or more. On a CPU or an older GPU, or with dequantize=True, it ignores "
+        "their "
+        "scales and the model computes garbage; there, load a conversion with --dtype bf16");
 }

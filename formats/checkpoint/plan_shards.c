@@ -184,6 +184,13 @@ static rs_status choose_dialect(rs_plan *target, const rs_format *format, const 
         layout->dialect = reference->layout.dialect;
     else
         layout->dialect = rs_family_default_dialect(family, framework, name);
+    /* Experts in fp8 load on every device only one by one, as plan_quantise.c explains. */
+    if (!asked && target->request->dtype == RS_F8_E4M3 &&
+        !rs_model_quantised(&target->source->model) &&
+        rs_family_dialect(family, RS_STACKED_FOLDER) &&
+        rs_matches_any(RS_STACKED_FOLDER " " RS_CANONICAL "_published",
+                       layout->dialect ? layout->dialect : "", 0))
+        layout->dialect = RS_CANONICAL;
     return layout->dialect ? RS_OK : fail_dialect(family, asked, framework, name, err);
 }
 

@@ -17,7 +17,6 @@
 #include <errno.h>
 
 #define FRAMEWORK RS_CANONICAL
-#define STACKED_FOLDER RS_STACKED_DIALECT "_folder"
 #define STEM "model"
 #define DEFAULT_SHARD_BYTES UINT64_C(5000000000)
 #define PIPELINE_SUFFIX "Pipe"
@@ -124,8 +123,8 @@ static rs_status read_folder(rs_source *source, rs_error *err) {
     rs_layout *layout = &source->metadata->layout;
     const rs_family *family = source->metadata->model.family;
     if (rs_same(layout->dialect, RS_STACKED_DIALECT))
-        layout->dialect = rs_family_dialect(family, STACKED_FOLDER)
-                              ? STACKED_FOLDER
+        layout->dialect = rs_family_dialect(family, RS_STACKED_FOLDER)
+                              ? RS_STACKED_FOLDER
                               : rs_family_default_dialect(family, FRAMEWORK, "hf");
     return RS_OK;
 }

@@ -154,22 +154,22 @@ static rs_status read_trainer_step(int64_t *out, const rs_source *run, const cha
     return RS_OK;
 }
 
-typedef struct evidence {
+typedef struct save_facts {
     enum {
         NO_SAVE,
         UNREADABLE,
         READABLE
     } kind;
     int64_t step; /* or RS_UNKNOWN */
-} evidence;
+} save_facts;
 
-static rs_status read_evidence(evidence *out, const char *path, const rs_source *run,
-                               rs_arena *scratch, rs_error *err) {
+static rs_status read_facts(save_facts *out, const char *path, const rs_source *run,
+                            rs_arena *scratch, rs_error *err) {
     rs_open_options options = *run->options;
     options.faults = NULL;
     options.reads_no_tensors = options.wants_weights_only = options.shares_options = true;
     rs_source source = {.disk = run->disk, .options = &options};
-    *out = (evidence){.kind = UNREADABLE, .step = RS_UNKNOWN};
+    *out = (save_facts){.kind = UNREADABLE, .step = RS_UNKNOWN};
     rs_status status = rs_source_read(&source, path, scratch, err);
     if (status == RS_ENOMEM || (status == RS_EIO && !is_forbidden(status, path)))
         return status;
@@ -179,7 +179,7 @@ static rs_status read_evidence(evidence *out, const char *path, const rs_source 
         out->kind = source.file ? UNREADABLE : NO_SAVE;
         return RS_OK;
     }
-    *out = (evidence){.kind = READABLE, .step = source.metadata->run.step};
+    *out = (save_facts){.kind = READABLE, .step = source.metadata->run.step};
     if (out->step != RS_UNKNOWN || !rs_same(source.metadata->subformat, RS_LIGHTNING) ||
         !source.file)
         return RS_OK;
@@ -201,9 +201,9 @@ static rs_status take_recorded_steps(bool *has_steps, rs_run_entries *saves, con
     *has_steps = false;
     for (size_t i = 0; i < saves->count; i++) {
         const rs_run_entry *save = &saves->items[i];
-        evidence found = {.step = save->step};
+        save_facts found = {.step = save->step};
         if (!rs_matches_any(NAMED_BY_STEP, save->name, 0))
-            RS_TRY_IN_SCRATCH(scratch, read_evidence(&found, save->path, run, &scratch, err));
+            RS_TRY_IN_SCRATCH(scratch, read_facts(&found, save->path, run, &scratch, err));
         steps[i] = found.step;
         if (found.step == RS_UNKNOWN ||
             (i > 0 && steps[i] >= steps[i - 1] && !rs_ends_with(save->name, ".ckpt")))
@@ -260,7 +260,7 @@ static rs_status list_others(rs_run_entries *out, const rs_run_entries *saves, c
                              bool takes_any_file, rs_error *err) {
     *out = (rs_run_entries){0};
     RS_EACH (name, run->names) {
-        evidence found = {.kind = NO_SAVE};
+        save_facts found = {.kind = NO_SAVE};
         bool is_in_series = false;
         bool is_opened = false;
         RS_EACH (save, *saves)
@@ -273,7 +273,7 @@ static rs_status list_others(rs_run_entries *out, const rs_run_entries *saves, c
         if (is_opened) {
             const char *path;
             RS_TRY(rs_path_join(&path, run->folder, *name, run->metadata->arena, err));
-            RS_TRY_IN_SCRATCH(scratch, read_evidence(&found, path, run, &scratch, err));
+            RS_TRY_IN_SCRATCH(scratch, read_facts(&found, path, run, &scratch, err));
         }
         if (found.step != RS_UNKNOWN ||
             (found.kind != NO_SAVE && rs_matches_any(LATE_NAMES, *name, FNM_CASEFOLD)) ||

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from support import hub
-from support.program import convert
+from support.program import convert, report
 
 TOKENS = [3, 20, 7, 7, 11, 0, 19, 5]
 SIZES = {"hidden_size": 256, "intermediate_size": 128, "moe_intermediate_size": 128, "head_dim": 64}
@@ -98,6 +98,36 @@ def test_fp8_modules_get_our_codes(transformers, tmp_path, model_type, sizes, wi
     ours = convert(original, tmp_path / "ours", "--dtype", "fp8")
     loaded = transformers("compare_as_on_gpu", original=original, coded=ours)
     assert loaded == {"complaints": {}, "far": [], "with_codes": with_codes}
+
+
+EXPERTS = GROUPED | {"num_experts": 2, "moe_intermediate_size": 128}
+
+
+def test_stacks_that_only_a_gpu_loads_lead_the_report(transformers, tmp_path):
+    original, ours = tmp_path / "original", tmp_path / "ours"
+    config = EXPERTS | {"model_type": "gemma4_text", "enable_moe_block": True, "top_k_experts": 1}
+    config |= {"vocab_size_per_layer_input": 256}
+    transformers("make", folder=original, config=config, dtype="bfloat16")
+    said = report("convert", original, ours, "--dtype", "fp8")
+    assert "only on a GPU" in str(said["actions"])
+    loaded = transformers("compare_as_on_gpu", original=original, coded=ours)
+    assert (loaded["complaints"], loaded["far"]) == ({}, [])
+    assert "gate_up_proj" in loaded["with_codes"]
+    assert "experts.gate_up_proj_scale_inv" in str(transformers("ignored_on_cpu", coded=ours))
+
+
+@pytest.mark.parametrize("dialect", ["hf_published", "hf_stacked_folder"])
+def test_stacks_are_taken_apart_if_the_loader_can_join_them(transformers, tmp_path, dialect):
+    original, ours = tmp_path / "original", tmp_path / "ours"
+    config = EXPERTS | {"model_type": "qwen3_5_moe_text", "layer_types": ["full_attention"]}
+    config |= {"num_experts_per_tok": 1}
+    transformers("make", folder=original, config=config, dtype="bfloat16")
+    stacked = convert(original, tmp_path / "stacked", "--dialect", dialect)
+    assert not report("convert", stacked, ours, "--dtype", "fp8", "--verify")["actions"]
+    loaded = transformers("compare_as_on_gpu", original=original, coded=ours)
+    assert (loaded["complaints"], loaded["far"]) == ({}, [])
+    back = convert(ours, tmp_path / "back", "--dtype", "bf16")
+    assert logits(transformers, ours) == logits(transformers, back)
 
 
 def test_gpt_oss(transformers, tmp_path):

@@ -101,4 +101,10 @@ def pack_experts(folder, target):
     save(target, tensors, config | {"quantization_config": {"quant_method": "mxfp4"}})
 
 
-OFFERED = (compare_as_on_gpu, quantise, dequantise_every_code, pack_experts)
+def ignored_on_cpu(coded):
+    """The stored tensors that the loader leaves out where it dequantises."""
+    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(coded).architectures[0])
+    return sorted(kind.from_pretrained(coded, output_loading_info=True)[1]["unexpected_keys"])
+
+
+OFFERED = (compare_as_on_gpu, ignored_on_cpu, quantise, dequantise_every_code, pack_experts)

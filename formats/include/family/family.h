@@ -7,6 +7,9 @@
 
 /* The dialect of models that transformers 5 holds with their experts stacked. */
 #define RS_STACKED_DIALECT RS_CANONICAL "_stacked"
+/* A family has this one if it is published with stacks, though its loader takes experts apart too.
+ */
+#define RS_STACKED_FOLDER RS_STACKED_DIALECT "_folder"
 /* That of other models that it holds under other names than it saves. */
 #define RS_LIVE_DIALECT RS_CANONICAL "_live"
 
