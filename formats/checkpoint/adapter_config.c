@@ -40,14 +40,10 @@ rs_status rs_adapter_config_replace(rs_metadata *metadata, const char *path, rs_
     rs_attachment given = {
         .name = RS_ADAPTER_CONFIG_NAME, .belonging = RS_OF_MODEL, .state = RS_STATE_ADAPTERS};
     json_object *config;
-    size_t kept = 0;
     if (rs_file_open(&given.file, disk, path, err) != RS_OK ||
         rs_json_load(&config, given.file, metadata->arena, err) != RS_OK)
         return rs_wrap(err, "--adapter-config");
-    RS_EACH (attachment, metadata->attachments)
-        if (!rs_same(attachment->name, given.name))
-            metadata->attachments.items[kept++] = *attachment;
-    metadata->attachments.count = kept;
+    rs_metadata_detach(metadata, given.name);
     metadata->model.adapter_config = rs_adapter_config_is_canonical(config) ? NULL : config;
     if (metadata->model.adapter_config)
         return RS_OK;

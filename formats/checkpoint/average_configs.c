@@ -33,7 +33,7 @@ static const char bookkeeping[] =
     "*_kernels *attn_implementation fa_version "
     /* What a call returns, and how text is generated. */
     "use_cache cache_implementation return_dict* output_attentions output_hidden_states "
-    "output_router_logits output_scores torchscript *logits_to_keep task_specific_params do_sample "
+    "output_router_logits output_scores *script *logits_to_keep task_specific_params do_sample "
     "temperature top_[kp] typical_p *_penalty num_beam* early_stopping m??_length *_new_tokens "
     "*no_repeat_ngram_size num_return_sequences *suppress_tokens bad_words_ids";
 /* NOLINTEND(bugprone-suspicious-missing-comma) */
@@ -44,8 +44,6 @@ static const char bookkeeping[] =
 #define ARITHMETIC                                                                                 \
     "*rope* *rotary* *eps *epsilon *window* *softcap* *multiplier *scal* *_act *activation* "      \
     "*topk* *experts_per_tok *attention_heads"
-/* Here null turns something off. Elsewhere it asks for the default. */
-#define NULLABLE "sliding_window *softcapping clip_qkv attention_chunk_size"
 
 static const struct {
     const char *other;
@@ -117,7 +115,7 @@ static rs_status flatten_rope(rs_json_writer *flat, const json_object *rope, con
 static bool says_nothing(const json_object *config, rs_json_member member, const char *prefix) {
     const char *word = rs_json_string(member.value);
     if (!member.value)
-        return !rs_matches_any(NULLABLE, member.key, 0);
+        return !rs_matches_any(RS_NULLABLE_SETTINGS, member.key, 0);
     if (rs_same(member.key, "rope_scaling_factor"))
         return !rs_json_get(config, "rope_scaling_type");
     return rs_matches_any(bookkeeping, member.key, 0) || (word && rs_starts_with(word, "LABEL_")) ||
@@ -227,14 +225,14 @@ static bool are_equal(const json_object *a, const json_object *b) {
     return are_alike || json_object_equal((json_object *)a, (json_object *)b);
 }
 
-typedef struct comparison {
+typedef struct differences {
     rs_names harmless; /* keys, as is the next */
     rs_names unknown;
     rs_arena *scratch;
     rs_error *err;
-} comparison;
+} differences;
 
-static rs_status add_key(rs_names *keys, const char *key, comparison *c) {
+static rs_status add_key(rs_names *keys, const char *key, differences *c) {
     RS_EACH (known, *keys)
         if (rs_same(*known, key))
             return RS_OK;
@@ -243,7 +241,7 @@ static rs_status add_key(rs_names *keys, const char *key, comparison *c) {
 }
 
 static rs_status refuse(const char *key, const rs_metadata *a, const json_object *ours,
-                        const rs_metadata *b, const json_object *theirs, comparison *c) {
+                        const rs_metadata *b, const json_object *theirs, differences *c) {
     rs_text values[2] = {{.arena = c->scratch}, {.arena = c->scratch}};
     rs_json_put_value(&(rs_json_writer){.text = &values[0]}, NULL, ours);
     rs_json_put_value(&(rs_json_writer){.text = &values[1]}, NULL, theirs);
@@ -265,7 +263,7 @@ static bool is_harmless(const char *key, const settings *own) {
 }
 
 /* Compares what `a` states with what `b` states or implies. */
-static rs_status compare(const settings *a, const settings *b, comparison *c) {
+static rs_status compare(const settings *a, const settings *b, differences *c) {
     RS_JSON_EACH (member, a->flat) {
         json_object *theirs;
         if (!json_object_object_get_ex(b->flat, member.key, &theirs)) {
@@ -288,7 +286,7 @@ static rs_status compare(const settings *a, const settings *b, comparison *c) {
 }
 
 /* Classifiers of sequences and of tokens have the same tensors. */
-static rs_status compare_models(const settings *a, const settings *b, comparison *c) {
+static rs_status compare_models(const settings *a, const settings *b, differences *c) {
     const json_object *ours = a->source->model.config;
     const json_object *theirs = b->source->model.config;
     rs_status status = compare(a, b, c);
@@ -302,6 +300,18 @@ static rs_status compare_models(const settings *a, const settings *b, comparison
         return rs_advise(c->err, ". To average them all the same, give the config.json that the "
                                  "mean is to have as --config");
     return status;
+}
+
+rs_status rs_configs_compute_alike(bool *out, const rs_metadata *a, const rs_metadata *b,
+                                   rs_arena *scratch, rs_error *err) {
+    differences c = {.scratch = scratch, .err = err};
+    settings ours;
+    settings theirs;
+    RS_TRY(read_settings(&ours, a, scratch, err));
+    RS_TRY(read_settings(&theirs, b, scratch, err));
+    rs_status status = compare_models(&ours, &theirs, &c);
+    *out = status == RS_OK && c.unknown.count == 0;
+    return status == RS_EUSAGE ? RS_OK : status;
 }
 
 /* ---- Adapters. Their ranks and layers show in the tensors. ---- */
@@ -320,7 +330,7 @@ static const json_object *adapter_setting(const json_object *config, const char 
                : NULL;
 }
 
-static rs_status compare_adapters(const rs_checkpoints *sources, rs_notes *notes, comparison *c) {
+static rs_status compare_adapters(const rs_checkpoints *sources, rs_notes *notes, differences *c) {
     static const char *const keys[] = {"lora_alpha",
                                        "alpha_pattern",
                                        "use_rslora",
@@ -357,7 +367,7 @@ static rs_status compare_adapters(const rs_checkpoints *sources, rs_notes *notes
     return first && !are_all_known ? add_key(&c->unknown, "lora_alpha", c) : RS_OK;
 }
 
-static rs_status list_keys(const char **out, const rs_names *keys, comparison *c) {
+static rs_status list_keys(const char **out, const rs_names *keys, differences *c) {
     rs_text text = {.arena = c->scratch};
     for (size_t i = 0; i < rs_min(keys->count, MOST_NAMED); i++)
         rs_text_printf(&text, "%s\"%s\"", i > 0 ? ", " : "", keys->items[i]);
@@ -370,7 +380,7 @@ static rs_status list_keys(const char **out, const rs_names *keys, comparison *c
 rs_status rs_average_check_configs(const rs_checkpoints *sources, rs_notes *notes,
                                    rs_arena *scratch, rs_error *err) {
     const rs_metadata *first = sources->items[0];
-    comparison c = {.scratch = scratch, .err = err};
+    differences c = {.scratch = scratch, .err = err};
     RS_ARRAY(settings) distinct = {0};
     const char *list;
     /* In pairs, since the first may leave out a setting in which two others differ. */

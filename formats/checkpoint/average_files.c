@@ -4,47 +4,14 @@
 #include "checkpoint/attachments.h"
 #include "checkpoint/losses.h"
 #include "checkpoint/source.h"
+#include "checkpoint/vocabulary.h"
 #include "tensor/derived.h"
 
 #define OTHER_TOKENIZERS "other-tokenizers"
 #define MOST_NAMED 4
-#define MOST_TOKENS (1 << 24)
-/* Tools write the first kind in several ways, and copy the second as it is. */
-#define JSON_VOCABULARIES "tokenizer.json *vocab*.json added_tokens.json"
+/* Tools copy these as they are, but write those in JSON in several ways. */
 #define PLAIN_VOCABULARIES                                                                         \
     "*.model *.model.v[0-9]* *.spm *.tiktoken vocab*.txt dict.txt tekken.json"
-
-/* `tokens` is indexed by id, and has NULL for an id without a token. */
-static rs_status put_token(rs_names *tokens, int64_t id, const char *token, rs_arena *arena,
-                           rs_error *err) {
-    if (!token || id < 0 || id >= MOST_TOKENS)
-        return RS_OK;
-    while (tokens->count <= (size_t)id)
-        RS_PUSH(*tokens, NULL, arena, err);
-    return rs_arena_printf(&tokens->items[id], arena, err, "%s", token);
-}
-
-/* A vocabulary maps tokens to ids, or for Unigram lists [token, score]. Only the tokens outlive
- * `scratch`, since a large tokenizer's tree takes over 100 MB. */
-static rs_status read_tokens(rs_names *out, rs_file *file, rs_arena *arena, rs_arena *scratch,
-                             rs_error *err) {
-    json_object *root;
-    int64_t id;
-    RS_TRY(rs_json_load(&root, file, scratch, err));
-    const json_object *vocabulary = rs_json_get(rs_json_get(root, "model"), "vocab");
-    const json_object *added = rs_json_get(root, "added_tokens");
-    RS_JSON_EACH (member, vocabulary ? vocabulary : root)
-        if (json_object_is_type(member.value, json_type_int) && rs_json_integer(&id, member.value))
-            RS_TRY(put_token(out, id, member.key, arena, err));
-    for (size_t i = 0; i < rs_json_length(vocabulary); i++)
-        RS_TRY(put_token(out, (int64_t)i, rs_json_string(rs_json_at(rs_json_at(vocabulary, i), 0)),
-                         arena, err));
-    for (size_t i = 0; i < rs_json_length(added); i++)
-        if (rs_json_integer(&id, rs_json_get(rs_json_at(added, i), "id")))
-            RS_TRY(put_token(out, id, rs_json_string(rs_json_get(rs_json_at(added, i), "content")),
-                             arena, err));
-    return RS_OK;
-}
 
 /* Two versions of one file. */
 typedef struct versions {
@@ -59,15 +26,9 @@ static rs_status compare_vocabularies(rs_metadata *mean, const versions *pair, r
                                       rs_error *err) {
     rs_extra_state loss = {.name = OTHER_TOKENIZERS, .is_of_model = true};
     rs_names tokens[2] = {{0}, {0}};
-    bool is_read = rs_matches_any(JSON_VOCABULARIES, pair->name, 0);
-    for (size_t i = 0; is_read && i < 2; i++) {
-        rs_arena tree = {0};
-        rs_status status = read_tokens(&tokens[i], pair->files[i], scratch, &tree, err);
-        rs_arena_free(&tree);
-        if (status == RS_EIO || status == RS_ENOMEM)
-            return status;
-        is_read = status == RS_OK;
-    }
+    bool is_read = rs_matches_any(RS_JSON_VOCABULARIES, pair->name, 0);
+    for (size_t i = 0; is_read && i < 2; i++)
+        RS_TRY(rs_vocabulary_read(&tokens[i], &is_read, pair->files[i], scratch, err));
     if (!is_read)
         return rs_metadata_declare(mean, loss, err, "the %s of %s, which is not that of %s",
                                    pair->name, pair->sources[1]->path, pair->sources[0]->path);
@@ -84,7 +45,7 @@ static rs_status compare_vocabularies(rs_metadata *mean, const versions *pair, r
 /* Whether all sources have the file of that name, with the same bytes. */
 static rs_status compare_file(bool *is_shared, rs_metadata *mean, const rs_checkpoints *sources,
                               const char *name, rs_error *err) {
-    bool is_vocabulary = rs_matches_any(JSON_VOCABULARIES " " PLAIN_VOCABULARIES, name, 0);
+    bool is_vocabulary = rs_matches_any(RS_JSON_VOCABULARIES " " PLAIN_VOCABULARIES, name, 0);
     versions pair = {.name = name};
     *is_shared = true;
     RS_EACH (source, *sources) {

@@ -39,80 +39,6 @@ rs_status rs_merger_add(size_t *index, rs_merger *m, rs_param param) {
     return RS_OK;
 }
 
-/* ---- Configs. ---- */
-
-static const char *text_key(const rs_model *model) {
-    const char *key = model->family ? rs_family_config_key(model->family) : "text_config";
-    return key && rs_json_get(model->config, key) ? key : NULL;
-}
-
-const json_object *rs_merger_text_config(const rs_model *model) {
-    return text_key(model) ? rs_json_get(model->config, text_key(model)) : model->config;
-}
-
-rs_status rs_merger_configure(rs_merger *m, const char *key, json_object *value) {
-    rs_model *model = &m->replaced->model;
-    json_object *text = (json_object *)rs_merger_text_config(model);
-    bool is_in_text = text != model->config && rs_json_get(text, key);
-    RS_TRY(rs_json_own(value, m->arena, m->err));
-    if (!is_in_text || rs_json_get(model->config, key) || rs_same(key, RS_TIES))
-        RS_TRY(rs_json_replace(&model->config, key, json_object_get(value), m->arena, m->err));
-    if (!is_in_text)
-        return RS_OK;
-    RS_TRY(rs_json_replace(&text, key, json_object_get(value), m->arena, m->err));
-    return rs_json_replace(&model->config, text_key(model), json_object_get(text), m->arena,
-                           m->err);
-}
-
-static uint64_t configured_words(const rs_model *model) {
-    int64_t words = 0;
-    rs_json_integer(&words, rs_json_get(rs_merger_text_config(model), "vocab_size"));
-    return words > 0 ? (uint64_t)words : 0;
-}
-
-/* Of "model.embed_tokens.weight", "embed_tokens.weight". */
-static const char *module_and_leaf(const char *name) {
-    const char *at = strrchr(name, '.');
-    while (at && at > name && at[-1] != '.')
-        at--;
-    return at ? at : name;
-}
-
-/* The rows of an embedding that the job has saved, or else the base's. */
-static rs_status find_saved_words(uint64_t *out, const rs_model *job, const rs_model *base,
-                                  rs_arena *arena, rs_error *err) {
-    uint64_t words = *out = configured_words(base);
-    RS_EACH (vocabulary, base->params) {
-        if (!vocabulary->is_vocabulary || rs_shape_rows(&vocabulary->shape) != words)
-            continue;
-        RS_EACH (param, job->params) {
-            const char *name;
-            RS_TRY(rs_plain_name(&name, param->name, arena, err));
-            if (rs_same(module_and_leaf(name), module_and_leaf(vocabulary->name)) ||
-                rs_same(name, RS_HEAD))
-                *out = rs_shape_rows(&param->shape);
-        }
-    }
-    return RS_OK;
-}
-
-rs_status rs_merge_lend_config(json_object **out, const rs_model *job, const rs_model *base,
-                               bool is_body, rs_arena *arena, rs_error *err) {
-    rs_json_writer json = {.arena = arena};
-    json_object *classes;
-    uint64_t words;
-    *out = base->config;
-    RS_TRY(find_saved_words(&words, job, base, arena, err));
-    if (words != configured_words(base))
-        RS_TRY(rs_config_with_vocabulary(out, base, words, arena, err));
-    rs_json_begin_array(&json, NULL);
-    rs_json_put_string(&json, NULL, is_body ? "AutoModel" : "AutoModelForCausalLM");
-    rs_json_end_array(&json);
-    RS_TRY(rs_json_tree(&classes, &json, err));
-    RS_TRY(rs_json_replace(out, "architectures", json_object_get(classes), arena, err));
-    return rs_json_replace(out, RS_TIES, json_object_new_boolean(false), arena, err);
-}
-
 /* ---- The whole model. ---- */
 
 static rs_status check_base(const rs_merger *m) {
@@ -167,7 +93,7 @@ static rs_status begin(rs_merger *m) {
         else if (!m->merge->base && param->is_opaque)
             RS_TRY(rs_plain_name(&param->name, param->name, m->arena, m->err));
     }
-    m->words = configured_words(model);
+    m->words = rs_merger_words(model);
     RS_TRY(rs_class_facts_find(&m->facts, model->config, m->arena, m->err));
     return rs_merger_index_names(m);
 }
@@ -184,13 +110,17 @@ static rs_status merge_all(const rs_metadata **out, rs_merger *m) {
     RS_TRY(rs_merge_layers(&tuned, m));
     RS_TRY(rs_merge_tokens(tuned, m));
     RS_TRY(rs_merge_files(tuned, m->source, merge, m->err));
+    RS_TRY(rs_merge_config(&tuned->model, m));
+    /* Parameters are added, dropped or resized only together with a change of the config. */
+    bool keeps_params =
+        merge->base && !m->has_untied && tuned->model.config == m->base->model.config;
+    RS_TRY_IN_SCRATCH(scratch, rs_merge_tokenizer(tuned, m, &scratch));
     *out = tuned;
     if (merge->base) {
         tuned->path = m->source->path;
         tuned->subformat = "merged";
     }
-    /* Parameters are added, dropped or resized only together with a change of the config. */
-    if (merge->base && !m->has_untied && tuned->model.config == m->base->model.config)
+    if (keeps_params)
         return RS_OK;
     if (rs_json_get(tuned->model.origin, RS_ORIGIN_NAMES))
         RS_TRY(rs_json_replace(&tuned->model.origin, RS_ORIGIN_NAMES, json_object_new_object(),

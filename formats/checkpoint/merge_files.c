@@ -5,12 +5,14 @@
 #include "checkpoint/attachments.h"
 #include "checkpoint/losses.h"
 #include "checkpoint/source.h"
+#include "family/known_names.h"
+#include "store/folder.h"
 
 #define ADAPTER_FILES "adapter_model.safetensors adapter_model.bin"
 #define VOCABULARY_FILES                                                                           \
     "tokenizer.json tokenizer.[0-9]*.json *.model *.model.v[0-9]* *.tiktoken *.spm *.bpe "         \
     "bpe.codes tekken.json *vocab*.json vocab*.txt dict.txt merges.txt"
-#define TOKENIZER_CONFIG "tokenizer_config.json"
+#define CARD "README.md"
 #define TEMPLATE_FILES "chat_template* additional_chat_templates/*"
 #define PROCESSOR_TEMPLATE "chat_template.json"
 
@@ -37,14 +39,41 @@ rs_status rs_merge_check_files(const rs_metadata *job, const rs_metadata *base, 
     }
     if (is_jobs)
         return RS_OK;
-    return rs_fail(
-        err, RS_EUSAGE,
-        "the base has other adapters in %s. Convert it --to hf first, which merges them, "
-        "or with --drop adapters if the job was trained without them",
-        own->name);
+    return rs_fail(err, RS_EUSAGE,
+                   "the base has other adapters in %s. Convert it --to " RS_CANONICAL
+                   " first, which merges them, "
+                   "or with --drop adapters if the job was trained without them",
+                   own->name);
+}
+
+rs_status rs_merge_check_unread(const rs_metadata *folder, rs_disk *disk, rs_error *err) {
+    json_object *config;
+    RS_TRY(rs_adapter_config_find(&config, folder, err));
+    const char *base = rs_json_string(rs_json_get(config, "base_model_name_or_path"));
+    if (!base || !base[0] || rs_path_is_same(disk, base, folder->path))
+        return RS_OK;
+    return rs_fail(err, RS_EUSAGE,
+                   "%s has a model beside %s, which tunes %.200s, so that model may have it merged "
+                   "in already. If so, give --drop adapters; if not, give the untuned model, which "
+                   "may be this folder, as --base",
+                   folder->path, rs_unread_adapters(folder)->name, base);
 }
 
 /* ---- The tuned model's files. ---- */
+
+rs_status rs_drop_adapter_card(rs_metadata *metadata, rs_notes *notes, rs_error *err) {
+    const rs_attachment *card = rs_metadata_attachment(metadata, CARD);
+    const char *text;
+    if (!card)
+        return RS_OK;
+    RS_TRY(rs_attachment_read(&text, card, metadata->arena, err));
+    const char *label = strstr(text, rs_known_adapter_card_label[0]);
+    const char *end = strstr(text, "\n---"); /* of the YAML at its head */
+    if (!label || !end || label > end)
+        return RS_OK;
+    rs_metadata_detach(metadata, CARD);
+    return rs_note(notes, err, CARD " is the adapters' model card, and stays behind");
+}
 
 static bool has_file(const rs_metadata *metadata, const char *patterns) {
     RS_EACH (file, metadata->attachments)
@@ -54,9 +83,12 @@ static bool has_file(const rs_metadata *metadata, const char *patterns) {
 }
 
 /* A tokenizer is saved as a set of files, which differs between versions of transformers. One of
- * the base's that the job's set lacks would override the job's tokens or template. */
+ * the base's that the job's set lacks would override the job's tokens or template. The base's
+ * model card is of another model. */
 static bool is_superseded(const rs_metadata *job, const char *name) {
-    bool has_tokenizer = has_file(job, TOKENIZER_CONFIG);
+    bool has_tokenizer = has_file(job, RS_TOKENIZER_CONFIG);
+    if (rs_same(name, CARD))
+        return true;
     if (rs_matches_any(TEMPLATE_FILES, name, 0))
         return has_file(job, TEMPLATE_FILES) ||
                (has_tokenizer && !rs_same(name, PROCESSOR_TEMPLATE));
@@ -98,6 +130,7 @@ rs_status rs_merge_files(rs_metadata *tuned, const rs_metadata *job, const rs_me
         else if (!rs_same(file->state, RS_STATE_ADAPTERS))
             RS_PUSH(tuned->attachments, *file, tuned->arena, err);
     }
+    RS_TRY(rs_drop_adapter_card(tuned, merge->notes, err));
     if (!merge->base)
         return RS_OK;
     RS_EACH (file, merge->base->attachments)

@@ -8,6 +8,7 @@
 
 #define RS_TIES "tie_word_embeddings"
 #define RS_HEAD "lm_head.weight"
+#define RS_TOKENIZER_CONFIG "tokenizer_config.json"
 #define RS_TOKEN_ADAPTER "token_adapter."
 #define RS_TOKEN_ROWS RS_TOKEN_ADAPTER "trainable_tokens_delta"
 
@@ -52,8 +53,14 @@ rs_status rs_merger_derive(rs_param *param, rs_derivation derivation, rs_dtype o
                            const rs_merger *m);
 /* Adds a parameter to `replaced`, or replaces the name's earlier meaning. */
 rs_status rs_merger_add(size_t *index, rs_merger *m, rs_param param);
+
+/* ---- merge_config.c ---- */
+
+/* A model's vocab_size, or 0. */
+uint64_t rs_merger_words(const rs_model *model);
 /* The part of a model's config that describes its language model. */
 const json_object *rs_merger_text_config(const rs_model *model);
+rs_status rs_merger_replace_text_config(rs_model *model, json_object *text, const rs_merger *m);
 /* Sets a key in the tuned model's config and in that part. Takes over `value`. */
 rs_status rs_merger_configure(rs_merger *m, const char *key, json_object *value);
 
@@ -87,5 +94,10 @@ rs_status rs_merge_tokens(rs_metadata *tuned, rs_merger *m);
 /* merge_files.c: gives it its attachments and extra states. The job's files come first. */
 rs_status rs_merge_files(rs_metadata *tuned, const rs_metadata *job, const rs_merge *merge,
                          rs_error *err);
+/* merge_config.c: gives it the settings in which the job's config differs from the base's. */
+rs_status rs_merge_config(rs_model *tuned, const rs_merger *m);
+/* merge_tokenizer.c: gives its configs the special tokens of the job's tokenizer. Refuses a
+ * tokenizer with new tokens that the embedding has no rows for. */
+rs_status rs_merge_tokenizer(rs_metadata *tuned, const rs_merger *m, rs_arena *scratch);
 
 #endif

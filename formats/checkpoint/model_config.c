@@ -80,6 +80,11 @@ static rs_status check_same_sizes(const json_object *config, const json_object *
     return RS_OK;
 }
 
+rs_status rs_config_check_sizes(const json_object *config, const json_object *saved,
+                                rs_error *err) {
+    return check_same_sizes(config, saved, 0, err);
+}
+
 /* The number of key and value heads shows in shapes, once that of all heads is the same. */
 static rs_status check_same_heads(const json_object *config, const json_object *saved, int depth,
                                   rs_error *err) {

@@ -19,6 +19,14 @@ const rs_attachment *rs_metadata_attachment(const rs_metadata *metadata, const c
     return NULL;
 }
 
+void rs_metadata_detach(rs_metadata *metadata, const char *name) {
+    size_t kept = 0;
+    RS_EACH (attachment, metadata->attachments)
+        if (!rs_same(attachment->name, name))
+            metadata->attachments.items[kept++] = *attachment;
+    metadata->attachments.count = kept;
+}
+
 rs_status rs_metadata_attach_bytes(rs_metadata *metadata, rs_attachment attachment,
                                    const void *bytes, uint64_t size, rs_disk *disk, rs_error *err) {
     const char *path;

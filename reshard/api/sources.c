@@ -110,6 +110,7 @@ static rs_status open_with_base(rs_metadata **source, rs_merge *request, rs_comm
                        "model that they tune as --base",
                        path);
     RS_TRY(open_base(&request->base, command));
+    request->configured = *source;
     if (!unread)
         return reopen_with_base(source, request, command, NULL, options);
     if (!rs_same(path, request->base->path))
@@ -130,6 +131,8 @@ rs_status rs_command_open_source(const rs_metadata **out, rs_command *command, c
     if (given->adapter_config)
         RS_TRY(
             rs_adapter_config_replace(source, given->adapter_config, command->disk, command->err));
+    if (rs_request_drops(&given->request, RS_STATE_ADAPTERS))
+        RS_TRY(rs_drop_adapter_card(source, command->notes, command->err));
     *out = source;
     if (given->takes_ema)
         RS_TRY(rs_take_ema(out, command->notes, command->err));
@@ -157,10 +160,14 @@ rs_status rs_command_merge_own_base(const rs_metadata **source, rs_command *comm
     if (!rs_format_can(format, RS_MERGES_ADAPTERS) ||
         rs_request_drops(&command->options->request, RS_STATE_ADAPTERS))
         return RS_OK;
-    if (rs_model_is_tuned(model) && !rs_model_lacks_base(model))
+    if (rs_model_is_tuned(model) && !rs_model_lacks_base(model)) {
         status = merge(source, command, (rs_merge){0});
-    else if (rs_unread_adapters(*source) && !keeps_folder)
+    } else if (rs_unread_adapters(*source) && !keeps_folder) {
+        /* To give a model's folder together with the adapters' is to name their base. */
+        if (command->options->open.further_folders.count == 0 && !rs_model_first_tuning(model))
+            RS_TRY(rs_merge_check_unread(*source, command->disk, command->err));
         status = merge_unread_adapters(source, command);
+    }
     if (status == RS_EUSAGE || status == RS_EUNSUPPORTED)
         return rs_advise(command->err, "; --drop adapters gives the untuned model");
     return status;

@@ -2,9 +2,11 @@
 
 python peft_merges.py RESHARD FOLDER PADDLE_CHECKPOINT
 
-Prints a line of JSON for each case, with the largest error in units in the last place.
+Prints a line of JSON for each case, with the largest error in units in the last place. Jobs of
+the Trainer that change more than weights are compared with the Trainer's own model, or raise.
 """
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -13,7 +15,16 @@ from pathlib import Path
 import torch
 import torch.distributed.checkpoint as dcp
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+    Trainer,
+    TrainingArguments,
+)
 
 SIZES = {
     "hidden_size": 32,
@@ -111,10 +122,71 @@ def tune(case, model_type, changes, dtype, settings):
     judge(f"{case}, as a folder", folder / "merged", folder / "base", folder / "ours")
 
 
+def train(folder, kind, task, special, saves_config=False, **changes):
+    """One step of the Trainer, with a tokenizer that has other special tokens than the base's."""
+    config = AutoConfig.for_model("llama", **SIZES | {"pad_token_id": None})
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder / "base")
+    words = Tokenizer(WordLevel({f"<{n}>": n for n in range(SIZES["vocab_size"])}, "<0>"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<1>", eos_token="<2>")
+    tokenizer.save_pretrained(folder / "base")
+    model = kind.from_pretrained(folder / "base", **changes)
+    if tokenizer.add_special_tokens(special) and len(tokenizer) > SIZES["vocab_size"]:
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model = get_peft_model(model, LoraConfig(task_type=task, init_lora_weights=False))
+    if saves_config:
+        model.config.save_pretrained(folder / "job")
+    data = [{"input_ids": [3, 4, 7], "labels": 1 if task == "SEQ_CLS" else [3, 4, 7]}]
+    arguments = TrainingArguments(folder / "run", max_steps=1, save_strategy="no", use_cpu=True)
+    trainer = Trainer(model, arguments, train_dataset=data, processing_class=tokenizer)
+    with contextlib.redirect_stdout(sys.stderr):
+        trainer.train()
+    trainer.save_model(folder / "job")
+    return model.eval()
+
+
+def judge_trained(case, kind, *settings, **changes):
+    folder = root / case
+    job = train(folder, kind, *settings, **changes)
+    convert(folder / "job", folder / "out", "--to", "hf", "--base", folder / "base")
+    ours = kind.from_pretrained(folder / "out")
+    batch = torch.tensor([[3, 4, 7, 8, 6], [6, 8, 9, 9, 9]])
+    assert torch.allclose(ours(batch).logits, job(batch).logits, atol=1e-6), case
+    tokens = ["bos_token_id", "eos_token_id", "pad_token_id"]
+    for key in [*tokens, *changes]:
+        assert getattr(ours.config, key) == getattr(job.config, key), (case, key)
+    for key in tokens if ours.can_generate() else []:
+        assert getattr(ours.generation_config, key) == getattr(job.generation_config, key), key
+    assert (folder / "job/README.md").exists()
+    assert not (folder / "out/README.md").exists()
+    return job
+
+
+def refusal(*words):
+    command = [program, "convert", *words, root / "refused", "--to", "hf"]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stderr
+
+
+def judge_jobs():
+    language, classifier = AutoModelForCausalLM, AutoModelForSequenceClassification
+    padding = {"pad_token": "<9>"}
+    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 50.0}
+    labels = {"id2label": dict(enumerate("abc")), "label2id": {"a": 0, "b": 1, "c": 2}}
+    judge_trained("padded", classifier, "SEQ_CLS", padding)
+    judge_trained("labelled", classifier, "SEQ_CLS", padding, True, **labels)
+    longer = {"rope_parameters": rope, "max_position_embeddings": 8192}
+    job = judge_trained("longer", language, "CAUSAL_LM", padding, True, **longer)
+    job.merge_and_unload().save_pretrained(root / "longer/job")
+    assert "merged in already" in refusal(root / "longer/job")
+    job = judge_trained("chat", language, "CAUSAL_LM", padding | {"eos_token": "<end>"})
+    job.save_pretrained(root / "chat/job", save_embedding_layers=False)
+    assert "adds '<end>'" in refusal(root / "chat/job", "--base", root / "chat/base")
+
+
 program, root, paddle = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
 torch.manual_seed(0)
 for name, description in CASES.items():
     tune(name, *description)
+judge_jobs()
 subprocess.run(
     [program, "synth", paddle / "config.json", root / "base", "--to", "hf"],
     check=True,

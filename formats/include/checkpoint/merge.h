@@ -7,9 +7,11 @@
 
 typedef struct rs_merge {
     const rs_metadata *base; /* NULL if the source holds its own */
-    bool lends_config;       /* the source has no config, and was read with the base's */
-    rs_dtype dtype;          /* that the weights will be cast to, or RS_NO_DTYPE */
-    const char *rules_path;  /* or NULL */
+    /* With --base: the job as first opened, with its own config or --config if it has either. */
+    const rs_metadata *configured;
+    bool lends_config;      /* the source has no config, and was read with the base's */
+    rs_dtype dtype;         /* that the weights will be cast to, or RS_NO_DTYPE */
+    const char *rules_path; /* or NULL */
     rs_disk *disk;
     rs_notes *notes;
 } rs_merge;
@@ -27,5 +29,11 @@ rs_status rs_merge_lend_config(json_object **out, const rs_model *job, const rs_
 /* The file of PEFT's adapters in a folder that was read for the model beside it, or NULL.
  * transformers applies them as it loads that model. */
 const rs_attachment *rs_unread_adapters(const rs_metadata *metadata);
+/* Refuses such a folder unless its model is the one that those adapters were trained on. Tools
+ * also save a merged model beside its adapters, and the files look the same. */
+rs_status rs_merge_check_unread(const rs_metadata *folder, rs_disk *disk, rs_error *err);
+
+/* Removes a README.md that PEFT has written, which would label a whole model as adapters. */
+rs_status rs_drop_adapter_card(rs_metadata *metadata, rs_notes *notes, rs_error *err);
 
 #endif

@@ -12,6 +12,8 @@ rs_status rs_source_find_config(json_object **out, rs_source *source,
 /* For a format that saves its config in a subfolder: takes that file, unless --config replaces it
  * or the description has the config. */
 rs_status rs_source_adopt_inner_config(rs_source *source, const char *name, rs_error *err);
+/* Refuses a config with other sizes of layers than the saved one. */
+rs_status rs_config_check_sizes(const json_object *config, const json_object *saved, rs_error *err);
 /* Refuses a config with another number of heads than the saved one, which no shape need show.
  * Either may be NULL. */
 rs_status rs_config_check_heads(const json_object *config, const json_object *saved, rs_error *err);

@@ -105,6 +105,8 @@ struct rs_metadata {
 void rs_metadata_init(rs_metadata *metadata, rs_arena *arena);
 /* NULL if there is none of that name. */
 const rs_attachment *rs_metadata_attachment(const rs_metadata *metadata, const char *name);
+/* Removes the attachment of that name, if there is one. The list must be this metadata's own. */
+void rs_metadata_detach(rs_metadata *metadata, const char *name);
 /* Adds an attachment that is on no disk. Its name and bytes must outlive the metadata. */
 rs_status rs_metadata_attach_bytes(rs_metadata *metadata, rs_attachment attachment,
                                    const void *bytes, uint64_t size, rs_disk *disk, rs_error *err);
