@@ -3,6 +3,7 @@
 #include "checkpoint/attachments.h"
 #include "checkpoint/file_names.h"
 #include "checkpoint/losses.h"
+#include "tensor/origin.h"
 
 #include <math.h>
 #include <regex.h>
@@ -50,6 +51,25 @@ rs_status rs_adapter_config_replace(rs_metadata *metadata, const char *path, rs_
     RS_PUSH(metadata->files, given.file, metadata->arena, err);
     RS_PUSH(metadata->attachments, given, metadata->arena, err);
     return RS_OK;
+}
+
+rs_status rs_adapter_config_untie(rs_source *source, rs_error *err) {
+    rs_metadata *metadata = source->metadata;
+    const json_object *ties = rs_json_get(metadata->model.config, "tie_word_embeddings");
+    json_object *config;
+    rs_file *file;
+    if (!metadata->model.family || (ties && !rs_json_is_true(ties)) ||
+        !rs_source_has(source, RS_ADAPTER_CONFIG_NAME))
+        return RS_OK;
+    RS_TRY(rs_source_find_file(&file, source, RS_ADAPTER_CONFIG_NAME, metadata->arena, err));
+    rs_status status = rs_json_load(&config, file, metadata->arena, err);
+    if (status != RS_OK) /* damage is reported where the settings are needed */
+        return status == RS_ECORRUPT ? RS_OK : status;
+    if (!rs_adapter_config_saves(config, "lm_head.weight") ||
+        rs_json_is_true(rs_json_get(config, "ensure_weight_tying")))
+        return RS_OK;
+    return rs_json_replace(&metadata->model.config, "tie_word_embeddings",
+                           json_object_new_boolean(false), metadata->arena, err);
 }
 
 bool rs_adapter_job_trains(const json_object *config, const rs_param *param) {

@@ -61,9 +61,13 @@ static rs_status compare_with_jobs_config(const rs_merger *m) {
     if (!job->family || !base->family || m->merge->lends_config || !m->merge->base ||
         job->is_base_model != base->is_base_model)
         return RS_OK;
+    /* A config that repeats the base's knows nothing of the tokens that the job has added. */
+    bool is_outgrown = rs_merger_words(job) == rs_merger_words(&m->base->model) &&
+                       rs_merger_words(job) != m->words;
     RS_EACH (param, base->params) {
         size_t index = rs_map_get(&job->by_name, param->name);
-        if (param->is_dropped || (index == RS_NONE && param->is_opaque))
+        if (param->is_dropped || (index == RS_NONE && param->is_opaque) ||
+            (is_outgrown && rs_shape_rows(&param->shape) == m->words))
             continue;
         if (index == RS_NONE)
             return rs_fail(m->err, RS_EUSAGE, "only the base has '%s'", param->name);

@@ -1,6 +1,7 @@
 /* A job that makes a classifier of a pretrained model trains a new head, and leaves the old one. */
 #include "merger.h"
 
+#include "family/adapters.h"
 #include "family/model_class.h"
 #include "family/wrappers.h"
 #include "tensor/origin.h"
@@ -21,12 +22,12 @@ static const task tasks[] = {
     {"QUESTION_ANS", "ForQuestionAnswering", RS_ANSWER_HEAD},
 };
 
-static bool is_of_head(const rs_saved *saved) {
+static bool is_of_head(const rs_saved_tensor *saved) {
     return rs_is_head_name(saved->name) || (!saved->base_name && saved->is_trained_copy);
 }
 
 /* A class of the user's own may have the job's head under any name. */
-static bool changes_class(const rs_merger *m, const task *job, const rs_saved_list *list) {
+static bool changes_class(const rs_merger *m, const task *job, const rs_saved_tensors *list) {
     rs_head head = rs_config_head(m->base->model.config);
     bool is_known = head != RS_UNNAMED_HEAD && head != RS_NO_HEAD && head != RS_OTHER_HEAD;
     RS_EACH (saved, *list)
@@ -34,6 +35,99 @@ static bool changes_class(const rs_merger *m, const task *job, const rs_saved_li
             (!saved->base_name || (is_known && m->merge->base)))
             return true;
     return false;
+}
+
+/* PEFT records the model's class if, and only if, the job has named no task. */
+static const char *recorded_class(const rs_merger *m) {
+    return rs_json_string(rs_json_get(rs_json_get(m->config, "auto_mapping"), "base_model_class"));
+}
+
+static const task *find_task(const rs_merger *m) {
+    const char *type = rs_json_string(rs_json_get(m->config, "task_type"));
+    const char *class = type ? NULL : recorded_class(m);
+    for (size_t i = 0; i < RS_COUNT(tasks); i++)
+        if (rs_same(tasks[i].type, type) || (class && rs_ends_with(class, tasks[i].class_ending)))
+            return &tasks[i];
+    return NULL;
+}
+
+/* A head's tensors do not tell whether it judges a sequence or each token. */
+static rs_status check_without_task(const rs_merger *m, const rs_saved_tensors *list) {
+    const char *class = recorded_class(m);
+    RS_EACH (saved, *list) {
+        if (saved->base_name ||
+            !rs_matches_any("score.* classifier.* qa_outputs.*", saved->name, 0))
+            continue;
+        return rs_fail(m->err, RS_EUSAGE,
+                       "the job has a new head, '%s', but its config names %s%s; if it computes as "
+                       "a standard class does, give an --adapter-config with the "
+                       "\"task_type\" SEQ_CLS, TOKEN_CLS or QUESTION_ANS",
+                       saved->name, class ? "only the unknown class " : "no task for it",
+                       class ? class : "");
+    }
+    return RS_OK;
+}
+
+/* ---- The body. ---- */
+
+/* Gives the name of an adapted weight in the job's body, as the job's class has it, or NULL. */
+static rs_status find_adapted_weight(const char **out, const rs_merger *m) {
+    const rs_model *job = &m->source->model;
+    *out = NULL;
+    RS_EACH (param, job->params) {
+        const char *name =
+            rs_json_string(rs_json_get(rs_json_get(job->origin, RS_ORIGIN_NAMES), param->name));
+        if (rs_param_is_absent(param) || !rs_is_tuning_name(param->name))
+            continue;
+        RS_TRY(rs_plain_name(&name, name ? name : param->name, m->arena, m->err));
+        const char *matrix = strstr(name, ".lora_");
+        if (matrix && !rs_is_head_name(name))
+            return rs_arena_printf(out, m->arena, m->err, "%.*s.weight", (int)(matrix - name),
+                                   name);
+    }
+    return RS_OK;
+}
+
+/* Moves a base that is a body alone into the module that `name` starts with. */
+static rs_status enclose_body(rs_merger *m, rs_saved_tensors *list, const char *name) {
+    rs_model *model = &m->replaced->model;
+    int length = (int)strcspn(name, ".");
+    RS_EACH (param, model->params) {
+        rs_names aliases = param->aliases;
+        param->aliases = (rs_names){0};
+        RS_TRY(
+            rs_arena_printf(&param->name, m->arena, m->err, "%.*s.%s", length, name, param->name));
+        RS_EACH (alias, aliases) {
+            const char *enclosed;
+            RS_TRY(rs_arena_printf(&enclosed, m->arena, m->err, "%.*s.%s", length, name, *alias));
+            RS_PUSH(param->aliases, enclosed, m->arena, m->err);
+        }
+    }
+    model->is_base_model = false;
+    RS_TRY(rs_merger_index_names(m));
+    RS_EACH (saved, *list)
+        RS_TRY(rs_merger_match(&saved->base_name, m, saved->name));
+    return RS_OK;
+}
+
+/* transformers loads a body alone into any class, but does not rename one that has a prefix. So
+ * LlamaForQuestionAnswering, whose body is "transformer", gets none of a causal model's weights. */
+static rs_status fit_body(rs_merger *m, rs_saved_tensors *list, const task *job) {
+    rs_head head = rs_config_head(m->base->model.config);
+    const char *weight;
+    RS_TRY(find_adapted_weight(&weight, m));
+    if (!weight || rs_merger_has_module(m, weight))
+        return RS_OK;
+    if (head == RS_NO_HEAD && rs_merger_has_module(m, strchr(weight, '.') + 1))
+        return enclose_body(m, list, weight);
+    if (job->head != RS_ANSWER_HEAD || head == RS_NO_HEAD)
+        return RS_OK;
+    return rs_fail(
+        m->err, RS_EUSAGE,
+        "the job's class calls its body '%.*s', and the base does not, so from_pretrained "
+        "loads none of the base's weights into it, and the job has tuned random ones. "
+        "If it did load them, save the base as an AutoModel, and give that as --base",
+        (int)strcspn(weight, "."), weight);
 }
 
 /* ---- The new class. ---- */
@@ -45,7 +139,7 @@ static bool starts_with_one_of(const json_object *modules, const char *name) {
 /* Our table has the classes of common models without rules. Language models have one pattern. */
 static rs_status name_class(const char **out, const rs_merger *m, const task *job) {
     static const char *const endings[] = {"ForCausalLM", "LMHeadModel", "ForSequenceClassification",
-                                          "ForTokenClassification"};
+                                          "ForTokenClassification", "Model"};
     const rs_model *base = &m->base->model;
     const json_object *classes = base->family ? NULL : rs_json_get(m->facts.own, "classes");
     const char *old = rs_config_class(base->config);
@@ -54,18 +148,14 @@ static rs_status name_class(const char **out, const rs_merger *m, const task *jo
     RS_JSON_EACH (class, classes)
         if (rs_ends_with(class.key, job->class_ending) && count++ == 0)
             *out = class.key;
-    RS_EACH (param, base->params)
+    RS_EACH (param, m->replaced->model.params)
         has_body |= starts_with_one_of(rs_json_get(m->facts.own, "prefixes"), param->name);
-    /* Some language models call their body otherwise when they answer questions. */
-    bool may_rename =
-        job->head == RS_ANSWER_HEAD && rs_config_head(base->config) == RS_LANGUAGE_HEAD;
-    if (count == 1 && has_body && !may_rename)
+    if (count == 1 && has_body)
         return RS_OK;
     const char *ending = NULL;
     for (size_t i = 0; old && !ending && i < RS_COUNT(endings); i++)
         ending = strstr(old, endings[i]);
-    if (classes || !ending || job->head == RS_ANSWER_HEAD ||
-        rs_config_head(base->config) == RS_OTHER_HEAD)
+    if (classes || !ending || rs_config_head(base->config) == RS_OTHER_HEAD)
         return rs_fail(m->err, RS_EUNSUPPORTED,
                        "the job has put a head for %s on the base, and reshard does not know that "
                        "class of %s; " ADVICE,
@@ -126,7 +216,7 @@ static bool has_row_per_label(const char *name) {
 }
 
 /* Gives the rows of the matrix that has one for each label, or 0. */
-static rs_status add_head(uint64_t *labels, rs_merger *m, rs_saved_list *list) {
+static rs_status add_head(uint64_t *labels, rs_merger *m, rs_saved_tensors *list) {
     rs_model *model = &m->replaced->model;
     *labels = 0;
     RS_EACH (saved, *list) {
@@ -182,12 +272,11 @@ static rs_status configure(rs_merger *m, const char *class, uint64_t labels) {
     RS_JSON_EACH (change, changes)
         RS_TRY(rs_json_replace(&m->replaced->model.config, change.key,
                                json_object_get(change.value), m->arena, m->err));
-    return rs_note(m->merge->notes, m->err,
-                   "the result is a %s with %" PRIu64 " label(s), whose names are not recorded",
-                   class, labels);
+    return rs_note(m->merge->notes, m->err, "the result is a %s with %" PRIu64 " label(s)", class,
+                   labels);
 }
 
-static bool has_other_labels(const rs_merger *m, const rs_saved_list *list) {
+static bool has_other_labels(const rs_merger *m, const rs_saved_tensors *list) {
     RS_EACH (saved, *list)
         if (rs_is_head_name(saved->name) && has_row_per_label(saved->name))
             return rs_shape_rows(&m->source->model.params.items[saved->param].shape) !=
@@ -195,17 +284,20 @@ static bool has_other_labels(const rs_merger *m, const rs_saved_list *list) {
     return false;
 }
 
-rs_status rs_merge_classifier(rs_merger *m, rs_saved_list *saved) {
-    const char *type = rs_json_string(rs_json_get(m->config, "task_type"));
+rs_status rs_merge_classifier(rs_merger *m, rs_saved_tensors *saved) {
     const char *class = rs_config_class(m->base->model.config);
-    const task *job = NULL;
+    const task *job = find_task(m);
     uint64_t labels;
-    for (size_t i = 0; i < RS_COUNT(tasks); i++)
-        job = rs_same(tasks[i].type, type) ? &tasks[i] : job;
-    if (job && changes_class(m, job, saved)) {
+    if (!job)
+        return check_without_task(m, saved);
+    if (changes_class(m, job, saved)) {
+        RS_TRY(fit_body(m, saved, job));
         RS_TRY(name_class(&class, m, job));
+        /* A class of the user's own may pool or scale in any way. */
+        if (!rs_json_get(m->config, "task_type") && !rs_same(class, recorded_class(m)))
+            RS_TRY(check_without_task(m, saved));
         RS_TRY(drop_old_head(m, class));
-    } else if (!job || rs_config_head(m->base->model.config) != job->head || !m->merge->base ||
+    } else if (rs_config_head(m->base->model.config) != job->head || !m->merge->base ||
                !has_other_labels(m, saved)) {
         return RS_OK;
     }

@@ -88,7 +88,9 @@ rs_status rs_merge_lend_config(json_object **out, const rs_model *job, const rs_
     rs_json_end_array(&json);
     RS_TRY(rs_json_tree(&classes, &json, err));
     RS_TRY(rs_json_replace(out, "architectures", json_object_get(classes), arena, err));
-    return rs_json_replace(out, RS_TIES, json_object_new_boolean(false), arena, err);
+    size_t head = rs_map_get(&job->by_name, RS_HEAD);
+    bool is_tied = head != RS_NONE && job->params.items[head].aliases.count > 0;
+    return rs_json_replace(out, RS_TIES, json_object_new_boolean(is_tied), arena, err);
 }
 
 /* ---- The settings of a job that has a config. ---- */

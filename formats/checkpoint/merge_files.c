@@ -5,7 +5,9 @@
 #include "checkpoint/attachments.h"
 #include "checkpoint/losses.h"
 #include "checkpoint/source.h"
+#include "family/adapters.h"
 #include "family/known_names.h"
+#include "family/wrappers.h"
 #include "store/folder.h"
 
 #define ADAPTER_FILES "adapter_model.safetensors adapter_model.bin"
@@ -18,13 +20,40 @@
 
 /* ---- Adapters in files of their own. ---- */
 
-const rs_attachment *rs_unread_adapters(const rs_metadata *metadata) {
+const rs_attachment *rs_adapters_file(const rs_metadata *metadata) {
     const rs_attachment *found = NULL;
     RS_EACH (file, metadata->attachments) /* sorted, so safetensors win, as they do in PEFT */
-        if (rs_same(file->state, RS_STATE_ADAPTERS) && file->belonging == RS_OF_MODEL &&
-            rs_matches_any(ADAPTER_FILES, file->name, 0))
+        if (rs_matches_any(ADAPTER_FILES, file->name, 0))
             found = file;
     return found;
+}
+
+const rs_attachment *rs_unread_adapters(const rs_metadata *metadata) {
+    const rs_attachment *file = rs_adapters_file(metadata);
+    return file && rs_same(file->state, RS_STATE_ADAPTERS) && file->belonging == RS_OF_MODEL ? file
+                                                                                             : NULL;
+}
+
+static const rs_param *find_present(const rs_metadata *metadata, const char *name) {
+    size_t index = metadata ? rs_map_get(&metadata->model.by_name, name) : RS_NONE;
+    const rs_param *param = index == RS_NONE ? NULL : &metadata->model.params.items[index];
+    return param && !rs_param_is_absent(param) ? param : NULL;
+}
+
+rs_status rs_find_frozen_layer(const char **out, const rs_metadata *file, const rs_metadata *job,
+                               const rs_metadata *base, rs_error *err) {
+    json_object *config;
+    RS_TRY(rs_adapter_config_find(&config, job, err));
+    RS_EACH (param, file->model.params) {
+        RS_TRY(rs_plain_name(out, param->name, file->arena, err));
+        const rs_param *of_base = find_present(base, *out);
+        if (!rs_param_is_absent(param) && !rs_is_tuning_name(*out) &&
+            !rs_adapter_config_saves(config, *out) && !find_present(job, *out) &&
+            !(of_base && rs_shape_equal(&of_base->shape, &param->shape)))
+            return RS_OK;
+    }
+    *out = NULL;
+    return RS_OK;
 }
 
 rs_status rs_merge_check_files(const rs_metadata *job, const rs_metadata *base, rs_error *err) {

@@ -208,6 +208,7 @@ rs_status rs_merge_layers(rs_metadata **tuned, rs_merger *m) {
     double *scales;
     uint64_t *ranks;
     RS_TRY(find_adapters(all, m));
+    RS_TRY(rs_merger_untie_bias(m));
     m->adapter_count = all->list.count;
     if (all->list.count == 0)
         return rs_fail(m->err, RS_EUSAGE, "it has no LoRA adapter");

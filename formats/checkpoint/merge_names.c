@@ -41,7 +41,7 @@ static rs_status add_name(rs_merger *m, const char *name, size_t param) {
 
 /* ---- Ties that no rule describes. ---- */
 
-static bool is_encoder_decoder(const rs_merger *m) {
+bool rs_merger_is_encoder_decoder(const rs_merger *m) {
     return rs_json_is_true(rs_json_get(m->base->model.config, "is_encoder_decoder"));
 }
 
@@ -66,24 +66,28 @@ static bool ties_embedding(const rs_merger *m, const rs_param *param) {
     return rs_map_get(&m->by_inner_name, RS_HEAD) == RS_NONE || m->unstored_head;
 }
 
+/* The only parameter that the config ties a head to, or NULL. */
+static const rs_param *find_tied_embedding(const rs_merger *m) {
+    const rs_param *embedding = NULL;
+    RS_EACH (param, m->replaced->model.params) {
+        if (!ties_embedding(m, param))
+            continue;
+        if (embedding)
+            return NULL;
+        embedding = param;
+    }
+    return embedding;
+}
+
 /* A class's files leave out a tied head. Its name is known if the job or our table has it. */
 static rs_status add_unstored_head(rs_merger *m) {
     const rs_model *model = &m->replaced->model;
     const json_object *components = rs_json_get(m->facts.own, "components");
     bool is_named = rs_class_list_has(components, "lm_head", strlen("lm_head"));
-    const rs_param *embedding = NULL;
+    const rs_param *embedding = find_tied_embedding(m);
     RS_EACH (param, m->source->model.params)
         is_named |= rs_starts_with(param->name, "lm_head.");
-    if (!is_named || stores_head(m) || rs_config_lacks_language_head(model->config))
-        return RS_OK;
-    RS_EACH (param, model->params) {
-        if (!ties_embedding(m, param))
-            continue;
-        if (embedding)
-            return RS_OK;
-        embedding = param;
-    }
-    if (!embedding)
+    if (!embedding || !is_named || stores_head(m) || rs_config_lacks_language_head(model->config))
         return RS_OK;
     m->unstored_head = rs_starts_with(embedding->name, "language_model.model.")
                            ? "language_model." RS_HEAD
@@ -91,9 +95,46 @@ static rs_status add_unstored_head(rs_merger *m) {
     return add_name(m, m->unstored_head, embedding - model->params.items);
 }
 
+/* The heads of masked language models. Their files have a bias, which some tie to the head's. */
+static const struct masked_head {
+    const char *weight;
+    const char *bias;
+    const char *stored_bias;
+} masked_heads[] = {
+    {"cls.predictions.decoder.weight", "cls.predictions.decoder.bias", "cls.predictions.bias"},
+    {"lm_head.decoder.weight", "lm_head.decoder.bias", "lm_head.bias"},
+    {"predictions.decoder.weight", "predictions.decoder.bias", "predictions.bias"},
+    {"vocab_projector.weight", "vocab_projector.bias", "vocab_projector.bias"},
+    {"generator_lm_head.weight", "generator_lm_head.bias", "generator_lm_head.bias"},
+    {"decoder.weight", "decoder.bias", "decoder.bias"},
+};
+
+/* Gives the base the names of such a head that its files leave out, if the job has saved it. */
+static rs_status add_masked_head(rs_merger *m, const struct masked_head *head) {
+    rs_model *model = &m->replaced->model;
+    size_t bias = rs_map_get(&model->by_name, head->stored_bias);
+    bool is_saved = false;
+    if (bias == RS_NONE || rs_shape_rows(&model->params.items[bias].shape) != m->words)
+        return RS_OK;
+    RS_EACH (param, m->source->model.params)
+        is_saved |= strncmp(param->name, head->bias, strlen(head->bias) - strlen("bias")) == 0;
+    if (!is_saved)
+        return RS_OK;
+    const rs_param *embedding = find_tied_embedding(m);
+    if (rs_map_get(&model->by_name, head->bias) == RS_NONE) {
+        m->unstored_bias = head->bias;
+        RS_TRY(add_name(m, head->bias, bias));
+    }
+    if (!embedding || rs_map_get(&model->by_name, head->weight) != RS_NONE)
+        return RS_OK;
+    m->unstored_head = head->weight;
+    return add_name(m, head->weight, embedding - model->params.items);
+}
+
 rs_status rs_merger_index_names(rs_merger *m) {
     rs_model *model = &m->replaced->model;
-    model->by_name = (rs_map){0};
+    model->by_name = m->by_inner_name = m->by_name_in_body = (rs_map){0};
+    m->base_names = (rs_names){0};
     RS_EACH (param, model->params) {
         if (rs_param_is_absent(param))
             continue;
@@ -101,14 +142,16 @@ rs_status rs_merger_index_names(rs_merger *m) {
         RS_EACH (alias, param->aliases)
             RS_TRY(add_name(m, *alias, param - model->params.items));
     }
-    return add_unstored_head(m);
+    for (size_t i = 0; i < RS_COUNT(masked_heads); i++)
+        RS_TRY(add_masked_head(m, &masked_heads[i]));
+    return m->unstored_head ? RS_OK : add_unstored_head(m);
 }
 
 /* ---- Matching. ---- */
 
-static bool has_module(const rs_merger *m, const char *name, size_t length) {
+bool rs_merger_has_module(const rs_merger *m, const char *name) {
     RS_EACH (own, m->base_names)
-        if (strncmp(*own, name, length) == 0)
+        if (strncmp(*own, name, strcspn(name, ".") + 1) == 0)
             return true;
     return false;
 }
@@ -123,7 +166,7 @@ rs_status rs_merger_match(const char **out, const rs_merger *m, const char *name
     size_t index = rs_map_get(&m->by_inner_name, inner);
     /* Either side may be a body alone, whose names lack the first component of the other's. */
     if (index == RS_NONE && inner == name && dot && !rs_is_head_name(name) &&
-        !has_module(m, name, dot + 1 - name)) {
+        !rs_merger_has_module(m, name)) {
         size_t in_job = rs_map_get(&m->by_inner_name, dot + 1);
         index = rs_map_get(&m->by_name_in_body, name);
         index = in_job == RS_NONE ? index : index == RS_NONE ? in_job : AMBIGUOUS;
@@ -147,7 +190,7 @@ rs_status rs_merger_find(size_t *out, const rs_merger *m, const char *name) {
     return rs_fail(m->err, RS_EUSAGE,
                    "the base has no tensor named like the job's '%s'. If it is the right model, "
                    "load it in the job's class, save it with save_original_format=False, and give "
-                   "that as --base, or merge with PEFT",
+                   "that as --base",
                    name);
 }
 
@@ -166,7 +209,7 @@ bool rs_merger_is_tied(const rs_merger *m, size_t index) {
 bool rs_merger_may_be_tied(const rs_merger *m, size_t index) {
     const rs_model *model = &m->replaced->model;
     return ties_embedding(m, &model->params.items[index]) &&
-           (is_encoder_decoder(m) || !rs_config_lacks_language_head(model->config));
+           (rs_merger_is_encoder_decoder(m) || !rs_config_lacks_language_head(model->config));
 }
 
 /* In an encoder and decoder the key also ties their embeddings, and T5 scales its logits by it. */
@@ -175,10 +218,10 @@ static rs_status record_untying(rs_merger *m) {
     if (m->has_untied)
         return RS_OK;
     m->has_untied = true;
-    if (is_encoder_decoder(m))
+    if (rs_merger_is_encoder_decoder(m))
         return rs_note_action(m->merge->notes, m->err,
-                              "load the model with transformers 5 or later: %s, but the config has "
-                              "to tie them, and older versions would ignore the head",
+                              "load the model with version 5 or later of its library: %s, but the "
+                              "config has to tie them, and older versions would ignore the head",
                               cause);
     RS_TRY(rs_note(m->merge->notes, m->err, "%s, so they are no longer tied", cause));
     return rs_merger_configure(m, RS_TIES, json_object_new_boolean(false));
@@ -212,15 +255,24 @@ rs_status rs_merger_find_untied(size_t *out, rs_merger *m, const char *name) {
     RS_TRY(rs_merger_find(out, m, name));
     RS_TRY(inner_name(&inner, m, name));
     if (rs_merger_may_be_tied(m, *out)) {
-        bool knows_head = rs_map_get(&m->by_inner_name, RS_HEAD) != RS_NONE;
-        if (!rs_same(inner, RS_HEAD) && (!knows_head || is_encoder_decoder(m)))
+        bool knows_head = m->unstored_head || rs_map_get(&m->by_inner_name, RS_HEAD) != RS_NONE;
+        if (!rs_same(inner, RS_HEAD) && (!knows_head || rs_merger_is_encoder_decoder(m)))
             return rs_fail(m->err, RS_EUNSUPPORTED,
                            "'%s' may be tied to layers that no rule describes, and that the job "
-                           "has not changed with it; merge it with PEFT",
+                           "has not changed with it; use merge_and_unload",
                            name);
         RS_TRY(record_untying(m));
     }
     if (rs_merger_is_tied(m, *out))
         RS_TRY(untie(m, *out));
     return rs_merger_find(out, m, name);
+}
+
+rs_status rs_merger_untie_bias(rs_merger *m) {
+    rs_model *model = &m->replaced->model;
+    if (!m->has_untied || !m->unstored_bias)
+        return RS_OK;
+    size_t index = rs_map_get(&model->by_name, m->unstored_bias);
+    RS_PUSH(model->params.items[index].aliases, m->unstored_bias, m->arena, m->err);
+    return untie(m, index);
 }

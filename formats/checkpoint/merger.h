@@ -9,8 +9,6 @@
 #define RS_TIES "tie_word_embeddings"
 #define RS_HEAD "lm_head.weight"
 #define RS_TOKENIZER_CONFIG "tokenizer_config.json"
-#define RS_TOKEN_ADAPTER "token_adapter."
-#define RS_TOKEN_ROWS RS_TOKEN_ADAPTER "trainable_tokens_delta"
 
 typedef struct rs_merger {
     const rs_metadata *source; /* the job */
@@ -28,6 +26,7 @@ typedef struct rs_merger {
     rs_map by_name_in_body;
     /* A head that a base without rules ties to its embedding, and so does not store; or NULL. */
     const char *unstored_head;
+    const char *unstored_bias; /* likewise, that head's second name for a stored bias */
     bool has_untied;
     size_t adapter_count;
     rs_arena *arena;
@@ -35,15 +34,15 @@ typedef struct rs_merger {
 } rs_merger;
 
 /* A tensor that the job has saved whole. */
-typedef struct rs_saved {
+typedef struct rs_saved_tensor {
     size_t param;          /* in the source */
     const char *name;      /* the job's, without wrappers */
     const char *base_name; /* NULL if the base has no such tensor */
     bool is_trained_copy;  /* of "modules_to_save", so no longer tied to anything */
     bool is_placed;
-} rs_saved;
+} rs_saved_tensor;
 
-typedef RS_ARRAY(rs_saved) rs_saved_list;
+typedef RS_ARRAY(rs_saved_tensor) rs_saved_tensors;
 
 /* ---- merge.c ---- */
 
@@ -67,16 +66,26 @@ rs_status rs_merger_configure(rs_merger *m, const char *key, json_object *value)
 /* ---- merge_names.c ---- */
 
 rs_status rs_merger_index_names(rs_merger *m);
+/* Whether the base has the outermost module of a name. */
+bool rs_merger_has_module(const rs_merger *m, const char *name);
 /* The base's name for one of the job's, or NULL. Refuses a name that fits several tensors. */
 rs_status rs_merger_match(const char **out, const rs_merger *m, const char *name);
 /* The same, but it gives the parameter in `replaced`, and refuses if there is none. */
 rs_status rs_merger_find(size_t *out, const rs_merger *m, const char *name);
 /* The same for a layer that the job changes alone, which is untied from any others. */
 rs_status rs_merger_find_untied(size_t *out, rs_merger *m, const char *name);
+/* After the last of those: the key that unties a head's weight unties `unstored_bias` too. */
+rs_status rs_merger_untie_bias(rs_merger *m);
 /* Whether a parameter of `replaced` has a second name. */
 bool rs_merger_is_tied(const rs_merger *m, size_t index);
 /* Whether the config may tie a parameter to another in a way that no rule describes. */
 bool rs_merger_may_be_tied(const rs_merger *m, size_t index);
+bool rs_merger_is_encoder_decoder(const rs_merger *m);
+
+/* ---- merge_modules.c ---- */
+
+/* Cuts an axis of a matrix of `replaced`, or fills it up with zeros. */
+rs_status rs_merger_resize(rs_merger *m, size_t index, int axis, uint64_t size);
 
 /* ---- The steps, in their order. ---- */
 
@@ -86,7 +95,10 @@ rs_status rs_merge_check_files(const rs_metadata *job, const rs_metadata *base, 
 rs_status rs_merge_modules(rs_merger *m);
 /* merge_classifier.c: within that step, gives `replaced` the head and class that the job's task
  * has. The head's parameters are still without values. */
-rs_status rs_merge_classifier(rs_merger *m, rs_saved_list *saved);
+rs_status rs_merge_classifier(rs_merger *m, rs_saved_tensors *saved);
+/* merge_tokens.c: within it too, unties and grows the layers whose tokens the job has trained.
+ * `words` is the job's vocabulary, or 0 while nothing has shown that it is not the base's. */
+rs_status rs_merge_prepare_tokens(uint64_t *words, rs_merger *m);
 /* merge_layers.c: makes the tuned model of `replaced` and the adapters. */
 rs_status rs_merge_layers(rs_metadata **tuned, rs_merger *m);
 /* merge_tokens.c: gives it the rows of "trainable_token_indices". */

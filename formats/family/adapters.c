@@ -78,6 +78,7 @@ static const char *const name_endings[][2] = {
     {".lora_embedding_A", ".lora_embedding_A.default"},
     {".lora_embedding_B", ".lora_embedding_B.default"},
     {".lora_magnitude_vector", ".lora_magnitude_vector.default.weight"},
+    {"." RS_TOKEN_ROWS, "." RS_TOKEN_ROWS ".default"},
 };
 
 rs_status rs_adapter_saved_name(const char **out, const char *name, rs_arena *arena,

@@ -46,6 +46,8 @@ static rs_status strip_runtime(const char **name, rs_arena *arena, rs_error *err
 /* The adapter's name follows a matrix in a live model, and not in PEFT's own files. The adapters
  * of a module's several tensors differ only in how deep they are nested, so that stays. */
 static rs_status strip_tuned_layer(const char **name, rs_arena *arena, rs_error *err) {
+    RS_TRY(rs_name_rewrite(name, RS_TOKEN_ADAPTER "base_layer.", RS_AT_COMPONENT, "", arena, err));
+    RS_TRY(rs_name_rewrite(name, RS_TOKEN_ROWS ".{*}", RS_AT_END, RS_TOKEN_ROWS, arena, err));
     if (!rs_name_has(*name, RS_NESTED_ADAPTER, RS_AT_COMPONENT))
         RS_TRY(remove_each(name, rs_known_replaced_layers, arena, err));
     RS_TRY(
@@ -103,6 +105,26 @@ static rs_status strip_all(rs_names *names, stripper *strip, const char *prefix,
     }
     *names = stripped;
     return RS_OK;
+}
+
+/* A trained copy of a tied layer is tied no more, so it cannot go by that layer's name if the other
+ * is stored too. */
+static rs_status strip_saved_modules(rs_names *names, const rs_model *model, rs_arena *arena,
+                                     rs_error *err) {
+    const char **holders; /* (parameters): the first stored name of each */
+    RS_NEW(holders, model->params.count, arena, err);
+    RS_EACH (stored, *names) {
+        const char *name = *stored;
+        RS_TRY(strip_saved_module(&name, arena, err));
+        size_t param = rs_map_get(&model->by_name, name);
+        if (param == RS_NONE)
+            continue;
+        if (holders[param] && !rs_same(holders[param], *stored) &&
+            (name != *stored || rs_name_has(holders[param], RS_SAVED_MODULE, RS_AT_COMPONENT)))
+            return RS_OK;
+        holders[param] = holders[param] ? holders[param] : *stored;
+    }
+    return strip_all(names, strip_saved_module, NULL, arena, err);
 }
 
 static bool all_start_with(const rs_names *names, const char *prefix) {
@@ -167,7 +189,7 @@ rs_status rs_unwrap(rs_names *names, const rs_model *model, bool is_exported, rs
     RS_TRY(strip_all(names, has_prompt ? NULL : strip_tuned_model, rs_known_prompted_model[0],
                      arena, err));
     RS_TRY(strip_all(names, strip_tuned_layer, NULL, arena, err));
-    RS_TRY(strip_all(names, strip_saved_module, NULL, arena, err));
+    RS_TRY(strip_saved_modules(names, model, arena, err));
     if (model->params.count > 0)
         RS_TRY(strip_to_family(names, model->params.items[0].name, arena, err));
     if (is_exported && !model->family)

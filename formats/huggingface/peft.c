@@ -21,6 +21,7 @@ static bool probe(const rs_source *source) {
 
 static rs_status read_folder(rs_source *source, rs_error *err) {
     rs_shard_set set;
+    RS_TRY(rs_adapter_config_untie(source, err));
     if (rs_shard_set_exists(source, STEM))
         RS_TRY_IN_SCRATCH(scratch, rs_weights_read(&set, source, STEM, &scratch, err));
     else
@@ -41,39 +42,57 @@ static rs_status leave_out_base(rs_plan *target, const json_object *config, rs_e
     return rs_note(&target->report.notes, err, "the base model stays behind");
 }
 
-/* A layer that has an adapter keeps its own tensors in "base_layer". */
-static rs_status name_shard(rs_shard *shard, const rs_map *adapted, rs_arena *arena,
+/* How a name shows that PEFT has wrapped its layer, and where the layer's own tensors then are. */
+static const struct {
+    const char *sign;
+    const char *holder;
+} wrappers[] = {
+    {".lora_", "base_layer"},
+    {"." RS_TOKEN_ROWS, RS_TOKEN_ADAPTER "base_layer"},
+    {".modules_to_save.", "original_module"},
+};
+
+static rs_status note_wrapper(rs_map *wrapped, const char *name, rs_arena *arena, rs_error *err) {
+    for (size_t i = 0; i < RS_COUNT(wrappers); i++) {
+        const char *sign = strstr(name, wrappers[i].sign);
+        const char *layer;
+        if (!sign)
+            continue;
+        RS_TRY(rs_arena_printf(&layer, arena, err, "%.*s", (int)(sign - name), name));
+        RS_TRY(rs_map_put(wrapped, layer, i, arena, err));
+    }
+    return RS_OK;
+}
+
+static rs_status name_shard(rs_shard *shard, const rs_map *wrapped, rs_arena *arena,
                             rs_error *err) {
     const char *name = shard->name;
     const char *leaf = strrchr(name, '.');
     const char *layer;
     RS_TRY(rs_arena_printf(&layer, arena, err, "%.*s", leaf ? (int)(leaf - name) : 0, name));
-    if (!rs_is_tuning_name(name) && rs_map_get(adapted, layer) != RS_NONE)
-        RS_TRY(rs_arena_printf(&name, arena, err, "%s.base_layer%s", layer, leaf));
+    size_t wrapper = rs_map_get(wrapped, layer);
+    if (!rs_is_tuning_name(name) && wrapper != RS_NONE)
+        RS_TRY(
+            rs_arena_printf(&name, arena, err, "%s.%s%s", layer, wrappers[wrapper].holder, leaf));
     return rs_adapter_saved_name(&shard->name, name, arena, err);
 }
 
 static rs_status name_shards(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     rs_layout *layout = &metadata->layout;
-    rs_map adapted = {0};
+    rs_map wrapped = {0};
     rs_map taken = {0};
     size_t kept = 0;
     RS_EACH (shard, layout->shards) {
-        const char *layer;
         if (rs_param_is_absent(rs_shard_param(shard, &metadata->model)))
             continue;
         RS_TRY(rs_plain_name(&shard->name, shard->name, metadata->arena, err));
-        const char *matrix = strstr(shard->name, ".lora_");
-        RS_TRY(rs_arena_printf(&layer, target->scratch, err, "%.*s",
-                               matrix ? (int)(matrix - shard->name) : 0, shard->name));
-        if (matrix)
-            RS_TRY(rs_map_put(&adapted, layer, 0, target->scratch, err));
+        RS_TRY(note_wrapper(&wrapped, shard->name, target->scratch, err));
         layout->shards.items[kept++] = *shard;
     }
     layout->shards.count = kept;
     RS_EACH (shard, layout->shards) {
-        RS_TRY(name_shard(shard, &adapted, metadata->arena, err));
+        RS_TRY(name_shard(shard, &wrapped, metadata->arena, err));
         if (rs_map_get(&taken, shard->name) != RS_NONE)
             return rs_fail(err, RS_EUNSUPPORTED,
                            "%s has several adapters for '%s', and a folder holds one",

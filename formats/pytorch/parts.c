@@ -2,6 +2,7 @@
  */
 #include "tree.h"
 
+#include "checkpoint/adapter_config.h"
 #include "checkpoint/losses.h"
 #include "container/shard_set.h"
 
@@ -115,7 +116,8 @@ rs_status rs_tree_open_parts(rs_tree_reader *r) {
     /* Some of a tool's layouts have no config, and its users keep theirs in the run's folder. */
     if (r->profile->tool && !source->file)
         RS_TRY(rs_source_adopt_outer_config(source, r->err));
-    return RS_OK;
+    return rs_same(r->profile->name, RS_PEFT_PROFILE) ? rs_adapter_config_untie(source, r->err)
+                                                      : RS_OK;
 }
 
 /* accelerate numbers a job's further models and optimizers. A DCP folder loads on any number of

@@ -2,6 +2,7 @@
 #include "command.h"
 
 #include "checkpoint/adapter_config.h"
+#include "checkpoint/attachments.h"
 #include "checkpoint/average.h"
 #include "checkpoint/losses.h"
 #include "checkpoint/merge.h"
@@ -23,6 +24,7 @@ static rs_status open_base(const rs_metadata **out, rs_command *command) {
     const rs_options *given = command->options;
     rs_open_options options = {.rules_path = given->open.rules_path,
                                .wants_weights_only = true,
+                               .prefers_final_weights = true,
                                .trusts_replicas = given->open.trusts_replicas};
     rs_metadata *base;
     if (rs_request_drops(&given->request, RS_STATE_ADAPTERS))
@@ -43,7 +45,7 @@ static rs_status open_job(rs_metadata **out, rs_command *command, const char *pa
     rs_error *err = command->err;
     if (!beside)
         return rs_metadata_open(out, path, options, command->disk, command->arena, err);
-    const rs_attachment *file = rs_unread_adapters(beside);
+    const rs_attachment *file = rs_adapters_file(beside);
     RS_TRY(
         rs_metadata_open_alone(out, file->file->path, options, command->disk, command->arena, err));
     if (!*out)
@@ -90,6 +92,61 @@ static rs_status open_unread_adapters(rs_metadata **out, rs_merge *request, rs_c
     return reopen_with_base(out, request, command, beside, options);
 }
 
+/* Whether the adapters are to be read from PEFT's file, and not from the job's state beside it. */
+static rs_status needs_adapters_file(bool *out, rs_command *command, const rs_metadata *job,
+                                     const rs_metadata *base) {
+    rs_open_options options = {.wants_weights_only = true};
+    const char *frozen;
+    rs_metadata *file;
+    *out = false;
+    if (!rs_adapters_file(job) || !rs_model_lacks_base(&job->model) || command->options->takes_ema)
+        return RS_OK;
+    rs_status status = open_job(&file, command, job->path, job, &options);
+    if (status != RS_OK) /* the comparison of the two reports an unreadable file */
+        return status == RS_EIO || status == RS_ENOMEM ? status : RS_OK;
+    RS_TRY(rs_find_frozen_layer(&frozen, file, job, base, command->err));
+    if (!frozen)
+        return RS_OK;
+    *out = true;
+    return rs_note(command->notes, command->err, "%s is read, as only it has the job's '%s'",
+                   rs_adapters_file(job)->name, frozen);
+}
+
+/* For a target of adapters alone, takes those of PEFT's file if the source does not have them. */
+static rs_status open_for_adapters(rs_metadata **source, rs_command *command) {
+    const rs_metadata *folder = *source;
+    bool needs_file = rs_unread_adapters(folder);
+    if (needs_file)
+        RS_TRY(rs_note(command->notes, command->err, "the model beside %s stays behind",
+                       rs_unread_adapters(folder)->name));
+    else
+        RS_TRY(needs_adapters_file(&needs_file, command, folder, NULL));
+    if (!needs_file)
+        return RS_OK;
+    RS_TRY(open_job(source, command, folder->path, folder,
+                    &(rs_open_options){.wants_weights_only = true}));
+    memset(&(*source)->attachments, 0, sizeof folder->attachments);
+    RS_EACH (file, folder->attachments)
+        if (file->belonging == RS_OF_MODEL
+                ? !rs_starts_with(file->name, "adapter_model.")
+                : file->belonging == RS_OF_USER && rs_attachment_has_weights(file))
+            RS_PUSH((*source)->attachments, *file, command->arena, command->err);
+    return RS_OK;
+}
+
+/* The saves of a run of adapters make no model, but the run folder's own files may. */
+static rs_status open_for_model(rs_metadata **source, rs_command *command, const char *path,
+                                rs_open_options options) {
+    rs_metadata *top;
+    if (options.prefers_final_weights || !rs_model_lacks_base(&(*source)->model) ||
+        rs_path_is_same(command->disk, path, (*source)->path))
+        return RS_OK;
+    options.prefers_final_weights = true;
+    RS_TRY(rs_metadata_open(&top, path, &options, command->disk, command->arena, command->err));
+    *source = rs_unread_adapters(top) ? top : *source;
+    return RS_OK;
+}
+
 static rs_status merge(const rs_metadata **source, rs_command *command, rs_merge request) {
     /* Of an average, only the mean is rounded. */
     request.dtype = command->sources.count > 0 ? RS_F32 : command->options->request.dtype;
@@ -111,9 +168,12 @@ static rs_status open_with_base(rs_metadata **source, rs_merge *request, rs_comm
                        path);
     RS_TRY(open_base(&request->base, command));
     request->configured = *source;
+    bool needs_file = unread;
     if (!unread)
+        RS_TRY(needs_adapters_file(&needs_file, command, *source, request->base));
+    if (!needs_file)
         return reopen_with_base(source, request, command, NULL, options);
-    if (!rs_same(path, request->base->path))
+    if (unread && !rs_same(path, request->base->path))
         RS_TRY(rs_note(command->notes, command->err,
                        "--base takes the place of the model that %s holds beside %s", path,
                        unread->name));
@@ -128,6 +188,10 @@ rs_status rs_command_open_source(const rs_metadata **out, rs_command *command, c
     RS_TRY(rs_metadata_open(&source, path, &options, command->disk, command->arena, command->err));
     if (given->base)
         RS_TRY(open_with_base(&source, &request, command, options));
+    else if (rs_same(options.target_format, "peft"))
+        RS_TRY(open_for_adapters(&source, command));
+    else if (rs_same(options.target_format, RS_CANONICAL))
+        RS_TRY(open_for_model(&source, command, path, options));
     if (given->adapter_config)
         RS_TRY(
             rs_adapter_config_replace(source, given->adapter_config, command->disk, command->err));

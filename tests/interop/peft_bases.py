@@ -35,8 +35,10 @@ T5 = {"vocab_size": 50, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "
 BART = {"vocab_size": 50, "d_model": 16, "max_position_embeddings": 20}
 for side in ("encoder", "decoder"):
     BART |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 24}
-LABELS, TOKENS = "SequenceClassification", "TokenClassification"
-TASKS = {LABELS: "SEQ_CLS", TOKENS: "TOKEN_CLS", "QuestionAnswering": "QUESTION_ANS"}
+MARIAN = BART | {"pad_token_id": 0, "decoder_start_token_id": 0}
+MODERN = SIZES | {"cls_token_id": 1, "sep_token_id": 2}
+LABELS, TOKENS, ANSWERS = "SequenceClassification", "TokenClassification", "QuestionAnswering"
+TASKS = {LABELS: "SEQ_CLS", TOKENS: "TOKEN_CLS", ANSWERS: "QUESTION_ANS"}
 BOTH = ["embed_tokens", "lm_head"]
 
 
@@ -49,6 +51,8 @@ class Case:
     job: str | None = None
     words: int | None = None
     is_tied: bool | None = None  # the result, where that matters
+    saves_embeddings: bool | str = "auto"
+    refusal: str | None = None  # the cause that it must name
 
 
 def adapting(*modules):
@@ -59,6 +63,12 @@ def saving(*modules, **settings):
     return {"modules_to_save": list(modules)} | settings
 
 
+def training(**tokens):
+    return {"trainable_token_indices": tokens}
+
+
+UNTYPED, QUERY = {"task_type": None}, adapting("query")
+ADDED = training(embed_tokens=[51, 4, 50])
 CASES = {
     "grown": Case("llama", TEXT, words=57),
     "grown, tied": Case("qwen3", TIED, words=57, is_tied=True),
@@ -94,22 +104,81 @@ CASES = {
     "qwen3's body": Case("qwen3", TEXT, job=""),
     "phi3's body": Case("phi3", TEXT, job=""),
     "gpt2's body": Case("gpt2", GPT2, job=""),
-    "bert's body": Case("bert", SIZES, adapting("query"), "PreTraining", ""),
+    "bert's body": Case("bert", SIZES, QUERY, "PreTraining", ""),
     "gpt2 classifier": Case("gpt2", GPT2, job=LABELS),
     "gpt2 classifier, untied": Case("gpt2", GPT2 | {"tie_word_embeddings": False}, job=LABELS),
-    "bert tagger": Case("bert", SIZES, adapting("query"), "PreTraining", TOKENS),
+    "bert tagger": Case("bert", SIZES, QUERY, "PreTraining", TOKENS),
     "gpt2 tagger": Case("gpt2", GPT2, adapting("c_attn"), job=TOKENS),
     "gpt_neox classifier": Case("gpt_neox", SIZES, job=LABELS),
     "phi3 classifier, grown": Case("phi3", TEXT, job=LABELS, words=51),
     "bloom classifier": Case("bloom", SIZES, job=LABELS),
-    "bert classifier": Case("bert", SIZES, adapting("query"), "PreTraining", LABELS),
-    "bert reader": Case("bert", SIZES, adapting("query"), "MaskedLM", "QuestionAnswering"),
-    "roberta classifier": Case("roberta", SIZES, adapting("query"), "MaskedLM", LABELS),
+    "bert classifier": Case("bert", SIZES, QUERY, "PreTraining", LABELS),
+    "bert reader": Case("bert", SIZES, QUERY, "MaskedLM", ANSWERS),
+    "roberta classifier": Case("roberta", SIZES, QUERY, "MaskedLM", LABELS),
     "distilbert classifier": Case(
         "distilbert", SIZES | {"hidden_dim": 24}, adapting("q_lin"), "MaskedLM", LABELS
     ),
     "other labels": Case("llama", TEXT, base=LABELS, job=LABELS),
     "a tagger of a classifier": Case("llama", TEXT, adapting("q_proj"), LABELS, TOKENS),
+    "reward model": Case("llama", TIED, adapting("q_proj") | saving("score") | UNTYPED, job=LABELS),
+    "gpt2 reward model": Case("gpt2", GPT2, saving("score") | UNTYPED, job=LABELS),
+    "bloom reward model": Case("bloom", SIZES, saving("score") | UNTYPED, job=LABELS),
+    "untyped tagger": Case("qwen3", TEXT, saving("score") | UNTYPED, job=TOKENS),
+    "untyped labels": Case("llama", TEXT, saving("score") | UNTYPED, LABELS, LABELS),
+    "untyped bert": Case("bert", SIZES, QUERY | saving("classifier") | UNTYPED, "", LABELS),
+    "bare bert classifier": Case("bert", SIZES, QUERY, "", LABELS),
+    "bare bert tagger, grown": Case("bert", SIZES, QUERY, "", TOKENS, words=53),
+    "bare roberta classifier": Case("roberta", SIZES, QUERY, "", LABELS),
+    "bare distilbert classifier": Case("distilbert", SIZES, adapting("q_lin"), "", LABELS),
+    "bare llama classifier": Case("llama", TEXT, base="", job=LABELS),
+    "bare gpt2 classifier": Case("gpt2", GPT2, base="", job=LABELS),
+    "bare bloom classifier": Case("bloom", SIZES, base="", job=LABELS),
+    "bart, grown": Case("bart", BART, adapting("q_proj"), "Seq2SeqLM", words=57),
+    "bart, shrunk": Case("bart", BART, adapting("q_proj"), "Seq2SeqLM", words=43),
+    "marian, grown": Case("marian", MARIAN, adapting("q_proj"), "Seq2SeqLM", words=57),
+    "bert, grown, trained apart": Case(
+        "bert", SIZES, QUERY | saving("word_embeddings", "decoder"), "MaskedLM", words=57
+    ),
+    "bert's head": Case("bert", SIZES, QUERY | saving("decoder"), "MaskedLM", is_tied=False),
+    "albert, grown": Case("albert", SIZES, QUERY, "MaskedLM", words=57),
+    "electra, grown": Case("electra", SIZES, QUERY, "MaskedLM", words=57),
+    "t5, grown": Case("t5", T5, adapting("q"), "Seq2SeqLM", words=57),
+    "bert, grown": Case("bert", SIZES, QUERY, "MaskedLM", words=57, is_tied=True),
+    "roberta, grown": Case("roberta", SIZES, QUERY, "MaskedLM", words=57),
+    "distilbert, grown": Case("distilbert", SIZES, adapting("q_lin"), "MaskedLM", words=57),
+    "modernbert, grown": Case("modernbert", MODERN, adapting("Wqkv"), "MaskedLM", words=57),
+    "mistral reader": Case("mistral", TEXT, adapting("q_proj"), job=ANSWERS),
+    "gpt2 reader": Case("gpt2", GPT2, adapting("c_attn"), job=ANSWERS),
+    "bloom reader": Case("bloom", SIZES, adapting("dense"), job=ANSWERS),
+    "llama reader": Case("llama", TEXT, adapting("q_proj"), job=ANSWERS, refusal="random ones"),
+    "bare llama classifier, grown": Case("llama", TIED, base="", job=LABELS, words=53),
+    "bare llama reader, grown": Case("llama", TIED, adapting("q_proj"), "", ANSWERS, words=53),
+    "bare llama reader": Case("llama", TEXT, adapting("q_proj"), "", ANSWERS),
+    "tokens of both, tied": Case(
+        "llama", TIED, training(embed_tokens=[3, 5], lm_head=[3, 5]), is_tied=True
+    ),
+    "other tokens of both, tied": Case(
+        "llama", TIED, training(embed_tokens=[3], lm_head=[5, 9]), is_tied=False
+    ),
+    "tokens of a tied head": Case("llama", TIED, training(lm_head=[5, 9]), is_tied=False),
+    "tokens of both, tied, grown": Case(
+        "llama", TIED, training(embed_tokens=[50], lm_head=[50]), words=52
+    ),
+    "bloom's other tokens": Case("bloom", SIZES, training(word_embeddings=[3], lm_head=[5])),
+    "bert's tokens, grown": Case(
+        "bert", SIZES, QUERY | {"trainable_token_indices": [3, 50]}, "MaskedLM", words=52
+    ),
+    "added tokens alone": Case("llama", TIED, ADDED, words=52, saves_embeddings=False),
+    "added tokens of both alone": Case(
+        "llama",
+        TEXT,
+        training(embed_tokens=[50, 51], lm_head=[51, 50, 3]),
+        words=52,
+        saves_embeddings=False,
+    ),
+    "added tokens without the head's": Case(
+        "llama", TEXT, ADDED, words=52, saves_embeddings=False, refusal="not saved 'lm_head.weight'"
+    ),
 }
 
 
@@ -120,7 +189,11 @@ def auto_class(ending):
 def tune(case, folder):
     torch.manual_seed(0)
     config = AutoConfig.for_model(case.model_type, **json.loads(json.dumps(case.sizes)))
-    auto_class(case.base).from_config(config).save_pretrained(folder / "base")
+    base = auto_class(case.base).from_config(config)
+    for name, tensor in base.state_dict().items():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(tensor, std=0.1)
+    base.save_pretrained(folder / "base")
     labels = {"num_labels": 3} if case.job in (LABELS, TOKENS) else {}
     model = auto_class(case.base if case.job is None else case.job).from_pretrained(
         folder / "base", ignore_mismatched_sizes=True, **labels
@@ -132,7 +205,7 @@ def tune(case, folder):
     for parameter in model.parameters():
         if parameter.requires_grad:
             torch.nn.init.normal_(parameter, std=0.1)
-    model.save_pretrained(folder / "job")
+    model.save_pretrained(folder / "job", save_embedding_layers=case.saves_embeddings)
     return model.eval()
 
 
@@ -140,8 +213,8 @@ def faults_of(case, folder):
     job = tune(case, folder)
     words = ["convert", folder / "job", folder / "out", "--to", "hf", "--base", folder / "base"]
     run = subprocess.run([program, *words, "--verify"], capture_output=True, text=True, check=False)
-    if run.returncode:
-        return [run.stderr]
+    if run.returncode or case.refusal:
+        return [] if run.returncode and (case.refusal or "\0") in run.stderr else [run.stderr]
     config = json.loads((folder / "out/config.json").read_text())
     ours, facts = getattr(transformers, config["architectures"][0]).from_pretrained(
         folder / "out", output_loading_info=True
@@ -161,14 +234,28 @@ def faults_of(case, folder):
     # merge_and_unload adds an adapter of a tied layer to both, which the job's model did not do.
     is_tied = job.get_base_model().config.to_dict().get("tie_word_embeddings")
     wanted, got = job.merge_and_unload().state_dict(), ours.state_dict()
-    unsure = is_tied and {"lm_head", "embed_tokens", "wte", "word_embeddings"} & set(
-        case.lora.get("target_modules", [])
-    )
+    changed = {*case.lora.get("target_modules", []), *case.lora.get("trainable_token_indices", [])}
+    unsure = is_tied and {"lm_head", "embed_tokens", "wte", "word_embeddings"} & changed
+    if "cls.predictions.bias" in wanted:  # which an untied head no longer uses
+        wanted["cls.predictions.bias"] = wanted["cls.predictions.decoder.bias"]
     for name, exact in wanted.items():
         is_vocabulary = exact.shape[:1] == (case.words or SIZES["vocab_size"],)
         if not (unsure and is_vocabulary) and not torch.allclose(got[name], exact, 1e-6, 1e-7):
             faults.append(name)
     return faults
+
+
+def faults_of_state(case, folder):
+    """The job's whole state, which has the base, and the names of a live model."""
+    job, tokens = tune(case, folder), torch.tensor([[3, 4, 7, 5, 9, 40]])
+    torch.save(job.state_dict(), folder / "state.pt")
+    job.config.save_pretrained(folder)
+    command = [program, "convert", folder / "state.pt", folder / "out", "--to", "hf", "--verify"]
+    command += ["--config", folder / "config.json"]
+    command += ["--adapter-config", folder / "job/adapter_config.json"]
+    subprocess.run(command, check=True, stdout=sys.stderr)
+    ours = transformers.AutoModelForCausalLM.from_pretrained(folder / "out")
+    return [] if ours(tokens)[0].allclose(job(tokens)[0], atol=1e-5) else ["the outputs"]
 
 
 def faults_of_files(folder):
@@ -197,4 +284,7 @@ program, root = sys.argv[1], Path(sys.argv[2])
 torch.set_grad_enabled(False)
 for title in sys.argv[3:] or CASES:
     print(json.dumps({"case": title, "faults": faults_of(CASES[title], root / title)}), flush=True)
+for title in ("grown, trained as one", "tokens, grown", "other tokens of both, tied"):
+    found = faults_of_state(CASES[title], root / f"state of {title}")
+    print(json.dumps({"case": f"state of {title}", "faults": found}))
 print(json.dumps({"case": "files", "faults": faults_of_files(root / "files")}))

@@ -28,6 +28,15 @@ def test_a_base_may_have_another_class_or_vocabulary_than_the_job(python, tmp_pa
     assert [result for result in results if result["faults"]] == []
 
 
+@slow
+def test_the_trainers_jobs_keep_their_new_and_trained_tokens(python, tmp_path):
+    with ports.block() as port:
+        said = python("torch", HERE / "peft_trainer.py", PROGRAM, tmp_path, port)
+    results = [json.loads(line) for line in said.splitlines() if line.startswith('{"case"')]
+    assert results[-1]["case"] == "zero3, added tokens"
+    assert [result for result in results if result["faults"]] == []
+
+
 def resume(python, tmp_path, jobs):
     """Each job is a source, and the save whose layout it gets."""
     words = []

@@ -3,7 +3,7 @@
 #ifndef RS_CHECKPOINT_ADAPTER_CONFIG_H
 #define RS_CHECKPOINT_ADAPTER_CONFIG_H
 
-#include "tensor/metadata.h"
+#include "checkpoint/source.h"
 
 #define RS_ADAPTER_CONFIG_NAME "adapter_config.json"
 
@@ -14,6 +14,9 @@ rs_status rs_adapter_config_require(json_object **out, const rs_metadata *metada
 /* Gives a checkpoint the settings in a file of either kind, in place of its own. */
 rs_status rs_adapter_config_replace(rs_metadata *metadata, const char *path, rs_disk *disk,
                                     rs_error *err);
+/* Before a file of adapters alone is bound: if the job has trained a copy of its head, the model's
+ * config no longer ties that to the embedding. */
+rs_status rs_adapter_config_untie(rs_source *source, rs_error *err);
 
 /* Whether it is PEFT's, whose modules have the parameters' own names. */
 static inline bool rs_adapter_config_is_canonical(const json_object *config) {

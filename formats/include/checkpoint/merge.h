@@ -21,12 +21,18 @@ typedef struct rs_merge {
 rs_status rs_merge_adapters(const rs_metadata **source, const rs_merge *merge, rs_error *err);
 
 /* The config to read a job with that has none: its base's, which tells how fused layers divide. It
- * has the job's vocabulary, and is of a body alone or of a language model with an untied head, as
- * any head that the job has saved is its own. */
+ * has the job's vocabulary, and is of a body alone or of a language model. A head that the job has
+ * saved is untied, unless its files tie it. */
 rs_status rs_merge_lend_config(json_object **out, const rs_model *job, const rs_model *base,
                                bool is_body, rs_arena *arena, rs_error *err);
 
-/* The file of PEFT's adapters in a folder that was read for the model beside it, or NULL.
+/* PEFT's file in a folder that was read for other files, or NULL. */
+const rs_attachment *rs_adapters_file(const rs_metadata *metadata);
+/* A job's state has only what it trains, where that `file` also has a frozen embedding or head that
+ * the job has resized. Names one that the job lacks, and `base` too unless NULL; or gives NULL. */
+rs_status rs_find_frozen_layer(const char **out, const rs_metadata *file, const rs_metadata *job,
+                               const rs_metadata *base, rs_error *err);
+/* That file if the folder was read for a model without those adapters, or NULL.
  * transformers applies them as it loads that model. */
 const rs_attachment *rs_unread_adapters(const rs_metadata *metadata);
 /* Refuses such a folder unless its model is the one that those adapters were trained on. Tools

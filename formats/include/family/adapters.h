@@ -13,6 +13,9 @@
 
 /* It marks an adapter that lies within another of the same module. */
 #define RS_NESTED_ADAPTER "base_layer.lora_"
+/* What holds a layer of "trainable_token_indices", and its trained rows. */
+#define RS_TOKEN_ADAPTER "token_adapter."
+#define RS_TOKEN_ROWS RS_TOKEN_ADAPTER "trainable_tokens_delta"
 
 /* A name as PEFT's files have it, from a live model's or a plain one. */
 rs_status rs_adapter_saved_name(const char **out, const char *name, rs_arena *arena, rs_error *err);

@@ -116,6 +116,24 @@ def test_adapters_beside_a_model_stay_files_unless_a_format_is_asked_for(tmp_pat
     assert hub.tensors_of(plain) == hub.tensors_in(mixed / "model.safetensors")
 
 
+def test_adapters_beside_a_model_are_written_alone(tmp_path):
+    folder = job(llama(tmp_path / "base"))
+    out = convert(folder, tmp_path / "out", "--to", "peft", "--verify")
+    assert {file.name for file in out.glob("*.safetensors")} == {"adapter_model.safetensors"}
+    assert file_bytes(out)["adapter_config.json"] == file_bytes(folder)["adapter_config.json"]
+    merged = convert(out, tmp_path / "merged", "--to", "hf", "--base", llama(tmp_path / "again"))
+    assert as_stored(arrays_of(merged)) == tuned(tmp_path / "again")
+
+
+@pytest.mark.parametrize("names_base", [False, True])
+def test_a_run_folders_own_model_is_merged_with_its_own_adapters(tmp_path, names_base):
+    folder = llama(tmp_path / "base")
+    wanted = tuned(folder)
+    job(job(folder) / "checkpoint-6", seed=1)
+    out = convert(folder, tmp_path / "out", "--to", "hf", *["--base", folder] * names_base)
+    assert as_stored(arrays_of(out)) == wanted
+
+
 def test_a_base_with_other_adapters_beside_it_is_refused(tmp_path):
     job(llama(tmp_path / "base"), seed=1)
     job(tmp_path / "job")
@@ -293,14 +311,83 @@ def test_trained_tokens_replace_their_rows(tmp_path):
     assert as_stored(arrays_of(out)) == tuned(base) | as_stored({EMBEDDING: embedding})
 
 
-@pytest.mark.parametrize("tokens", [[1], [1, 1], [1, WORDS], [1, -1], [1, None], {"wte": [1, 2]}])
+@pytest.mark.parametrize("tokens", [[1], [1, 1], [1, -1], [1, None], {"wte": [1, 2]}])
 def test_tokens_that_do_not_fit_their_rows_are_refused(tmp_path, tokens):
     llama(tmp_path / "base")
     job(tmp_path / "job", saved={ROWS: numbers(2, HIDDEN)}, trainable_token_indices=tokens)
     assert "does not name as many different rows" in merge_refusal(tmp_path)
 
 
+@pytest.mark.parametrize("memory", ["64K", "1G"])
+def test_trained_tokens_may_be_all_that_is_saved_of_a_larger_vocabulary(tmp_path, memory):
+    base, tokens = llama(tmp_path / "base", tie_word_embeddings=True), [WORDS + 1, 4, WORDS]
+    job(tmp_path / "job", saved={ROWS: numbers(3, HIDDEN)}, trainable_token_indices=tokens)
+    embedding = np.resize(arrays_of(base)[EMBEDDING], (WORDS + 2, HIDDEN))
+    embedding[tokens] = numbers(3, HIDDEN)
+    out = merge(tmp_path, "--memory", memory)
+    assert as_stored(arrays_of(out)) == tuned(base) | as_stored({EMBEDDING: embedding})
+    assert hub.config_of(out)["vocab_size"] == WORDS + 2
+
+
+@pytest.mark.parametrize(
+    ("is_tied", "token", "message"),
+    [
+        (True, WORDS + 1, "has saved the rows of only 1"),
+        (True, 2**62, "has saved the rows of only 1"),
+        (False, WORDS, f"has not saved '{HEAD}'"),
+    ],
+)
+def test_new_rows_that_no_file_has_are_refused(tmp_path, is_tied, token, message):
+    llama(tmp_path / "base", tie_word_embeddings=is_tied)
+    job(tmp_path / "job", saved={ROWS: numbers(2, HIDDEN)}, trainable_token_indices=[1, token])
+    assert message in merge_refusal(tmp_path)
+
+
+def test_a_tied_head_with_tokens_of_its_own_is_untied(tmp_path):
+    base, tokens = llama(tmp_path / "base", tie_word_embeddings=True), {}
+    saved, wanted = {}, {}
+    for token, name in enumerate([EMBEDDING, HEAD]):
+        module = name.removesuffix(".weight")
+        tokens[module], rows = [token], numbers(1, HIDDEN, seed=token)
+        saved[ROWS.replace("model.embed_tokens", module)] = rows
+        wanted[name] = arrays_of(base)[EMBEDDING].copy()
+        wanted[name][token] = rows
+    job(tmp_path / "job", saved=saved, trainable_token_indices=tokens)
+    out = merge(tmp_path)
+    assert as_stored(arrays_of(out)) == tuned(base) | as_stored(wanted)
+    assert not hub.config_of(out)["tie_word_embeddings"]
+
+
+def test_the_bases_config_does_not_tie_two_trained_copies(tmp_path):
+    base = llama(tmp_path / "base", tie_word_embeddings=True)
+    saved = {EMBEDDING: numbers(WORDS, HIDDEN), HEAD: numbers(WORDS, HIDDEN, seed=1)}
+    job(tmp_path / "job", saved=saved, modules_to_save=["embed_tokens", "lm_head"])
+    out = merge(tmp_path, "--config", base / "config.json")
+    assert as_stored(arrays_of(out)) == tuned(base) | as_stored(saved)
+
+
 # ---- Classifiers. ----
+
+SCORE = {"score.weight": numbers(1, HIDDEN)}
+
+
+def test_a_job_without_a_task_has_the_class_that_it_records(tmp_path):
+    base, kind = llama(tmp_path / "base"), "LlamaForSequenceClassification"
+    job(tmp_path / "job", saved=SCORE, auto_mapping={"base_model_class": kind})
+    out = merge(tmp_path)
+    body = {name: values for name, values in tuned(base).items() if name != HEAD}
+    assert as_stored(arrays_of(out)) == body | as_stored(SCORE)
+    assert hub.config_of(out)["architectures"] == [kind]
+
+
+@pytest.mark.parametrize("kind", [None, "RewardModel", "MeanLlamaForSequenceClassification"])
+def test_the_class_of_a_head_is_not_guessed(tmp_path, kind):
+    llama(tmp_path / "base")
+    mapping = kind and {"base_model_class": kind}
+    job(tmp_path / "job", saved=SCORE, task_type=None, auto_mapping=mapping)
+    message = merge_refusal(tmp_path)
+    assert '"task_type" SEQ_CLS' in message
+    assert (kind or "no task") in message
 
 
 def test_a_classifier_without_its_pooler_is_refused(tmp_path):
@@ -311,10 +398,12 @@ def test_a_classifier_without_its_pooler_is_refused(tmp_path):
     assert "neither has the pooler" in merge_refusal(tmp_path)
 
 
-def test_a_class_that_may_rename_the_body_is_refused(tmp_path):
+def test_a_class_that_cannot_have_loaded_the_base_is_refused(tmp_path):
     llama(tmp_path / "base")
-    job(tmp_path / "job", saved={"qa_outputs.weight": numbers(2, HIDDEN)}, task_type="QUESTION_ANS")
-    assert "does not know that class" in merge_refusal(tmp_path)
+    layers = [layer.replace("model.", "transformer.") for layer in QUERIES]
+    head = {"qa_outputs.weight": numbers(2, HIDDEN)}
+    job(tmp_path / "job", layers, head, task_type="QUESTION_ANS")
+    assert "calls its body 'transformer'" in merge_refusal(tmp_path)
 
 
 # ---- Settings. ----
