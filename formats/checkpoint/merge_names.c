@@ -6,6 +6,7 @@
 #include "merger.h"
 
 #include "family/adapters.h"
+#include "family/known_names.h"
 #include "family/model_class.h"
 #include "family/names.h"
 #include "family/wrappers.h"
@@ -220,9 +221,9 @@ static rs_status record_untying(rs_merger *m) {
     m->has_untied = true;
     if (rs_merger_is_encoder_decoder(m))
         return rs_note_action(m->merge->notes, m->err,
-                              "load the model with version 5 or later of its library: %s, but the "
-                              "config has to tie them, and older versions would ignore the head",
-                              cause);
+                              "load the model with %s 5 or later: %s, but the config has to tie "
+                              "them, and older versions would ignore the head",
+                              rs_known_model_library[0], cause);
     RS_TRY(rs_note(m->merge->notes, m->err, "%s, so they are no longer tied", cause));
     return rs_merger_configure(m, RS_TIES, json_object_new_boolean(false));
 }

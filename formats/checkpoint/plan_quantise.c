@@ -313,9 +313,8 @@ rs_status rs_plan_quantise(const rs_metadata **source, rs_plan *target, rs_error
      * that end in "weight". A stack's codes then become its values. Its own exports fare alike. */
     return rs_note_action(
         &target->report.notes, err,
-        "from_pretrained loads this model's stacked experts in fp8 rightly only on a GPU of "
-        "compute "
-        "capability 8.9 or more. On a CPU or an older GPU, or with dequantize=True, it ignores "
-        "their "
-        "scales and the model computes garbage; there, load a conversion with --dtype bf16");
+        "%s loads this model's stacked experts in fp8 rightly only on a GPU of compute capability "
+        "8.9 or more. On a CPU or an older GPU, or with dequantize=True, it ignores their scales "
+        "and the model computes garbage; there, load a conversion with --dtype bf16",
+        rs_known_model_library[0]);
 }

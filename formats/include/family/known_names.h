@@ -28,6 +28,8 @@ extern const char *const rs_known_fp32[];
 extern const char *const rs_known_routers[];
 /* Components that any class's names may have, or had in older files. */
 extern const char *const rs_known_components[];
+/* The library that loads exported models, for messages. */
+extern const char *const rs_known_model_library[];
 /* The line that PEFT puts into a model card. */
 extern const char *const rs_known_adapter_card_label[];
 /* The keys of a config that ask for fused layers, one in each list. */

@@ -15,14 +15,14 @@ static const rs_options journalled = {
 };
 
 /* The source has checksums, whose terms the journal must keep too. */
-static memory_disk *disk_with_source(scratch *s) {
+static memory_disk *disk_with_native_source(scratch *s) {
     memory_disk *disk = scratch_disk_with(s, "/sample", SAMPLE);
     assert_ok(convert_on(disk, "/sample", "/source", (rs_options){0}, &s->err), &s->err);
     return scratch_disk(s, memory_disk_new(disk));
 }
 
 static void assert_work_is_kept(scratch *s, rs_options options, memory_loss loss) {
-    memory_disk *start = disk_with_source(s);
+    memory_disk *start = disk_with_native_source(s);
     memory_disk *whole = scratch_disk(s, memory_disk_new(start));
     assert_ok(convert_on(whole, "/source", "/out", options, &s->err), &s->err);
     long shortened = 0;
@@ -69,7 +69,7 @@ static void test_a_killed_run_in_parts_goes_on(void **state) {
 /* One failed call, in a run that has taken up the work of another, must cost neither's. */
 static void test_an_error_keeps_the_finished_work(void **state) {
     scratch *s = *state;
-    memory_disk *start = disk_with_source(s);
+    memory_disk *start = disk_with_native_source(s);
     memory_disk *whole = scratch_disk(s, memory_disk_new(start));
     assert_ok(convert_on(whole, "/source", "/out", journalled, &s->err), &s->err);
     start->fault = (memory_fault){.call = whole->calls * 3 / 4, .error = ESTALE, .persists = false};
@@ -91,7 +91,7 @@ static void test_an_error_keeps_the_finished_work(void **state) {
 
 static void test_work_from_a_damaged_source_is_not_kept(void **state) {
     scratch *s = *state;
-    memory_disk *disk = disk_with_source(s);
+    memory_disk *disk = disk_with_native_source(s);
     memory_bytes *file =
         &disk->nodes[memory_find(disk, "/source/optimizer.shard01.pdopt")]->content;
     file->bytes[file->size / 2] ^= 1;
@@ -108,7 +108,7 @@ static bool add_notes(void *disk, uint64_t bytes_done, uint64_t bytes_total) {
 
 static void test_a_file_that_appears_in_the_destination_meanwhile_is_spared(void **state) {
     scratch *s = *state;
-    memory_disk *disk = disk_with_source(s);
+    memory_disk *disk = disk_with_native_source(s);
     rs_options options = journalled;
     options.replaces = true;
     assert_ok(convert_on(disk, "/sample", "/out", (rs_options){0}, &s->err), &s->err);

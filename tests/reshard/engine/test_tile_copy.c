@@ -38,14 +38,6 @@ static void synthesize(scratch *s, memory_disk *disk, const char *path, rs_optio
     rs_report_free(report);
 }
 
-static memory_disk *disk_with_source(scratch *s, const char *config, rs_options layout) {
-    memory_disk *disk = scratch_disk(s, memory_disk_new(NULL));
-    disk->capacity = RS_GIB;
-    memory_disk_put(disk, "/config.json", config, strlen(config));
-    synthesize(s, disk, "/source", layout);
-    return disk;
-}
-
 /* A lone safetensors file has what was carried along in its header, which is left out. */
 static uint64_t digest_of(const memory_disk *disk, const char *path) {
     const memory_node *node = disk->nodes[memory_find(disk, path)];
