@@ -65,8 +65,9 @@ rs_status rs_adapter_config_untie(rs_source *source, rs_error *err) {
     rs_status status = rs_json_load(&config, file, metadata->arena, err);
     if (status != RS_OK) /* damage is reported where the settings are needed */
         return status == RS_ECORRUPT ? RS_OK : status;
-    if (!rs_adapter_config_saves(config, "lm_head.weight") ||
-        rs_json_is_true(rs_json_get(config, "ensure_weight_tying")))
+    bool is_apart = rs_adapter_config_saves(config, "lm_head.weight") &&
+                    !rs_json_is_true(rs_json_get(config, "ensure_weight_tying"));
+    if (!is_apart && !source->options->has_own_head)
         return RS_OK;
     return rs_json_replace(&metadata->model.config, "tie_word_embeddings",
                            json_object_new_boolean(false), metadata->arena, err);

@@ -9,7 +9,9 @@
 #include "engine/masters.h"
 #include "engine/replace.h"
 #include "engine/weight_copies.h"
+#include "family/adapters.h"
 #include "family/model_class.h"
+#include "family/names.h"
 #include "store/folder.h"
 
 static bool has_suffix(const char *path, const char *suffix) {
@@ -255,6 +257,16 @@ static bool has_dropped_tensors(const rs_metadata *metadata) {
     return false;
 }
 
+/* Whether PEFT's copy of the head is a parameter by itself. A state that records no ties, as DCP's,
+ * has it so even if the job shared it with the embedding. */
+static bool has_own_head(const rs_model *model) {
+    RS_EACH (param, model->params)
+        if (!param->is_dropped && param->aliases.count == 0 &&
+            rs_name_has(param->name, "lm_head." RS_SAVED_MODULE, RS_AT_COMPONENT))
+            return true;
+    return false;
+}
+
 rs_status rs_command_write(rs_command *command, const rs_metadata *source) {
     const rs_options *options = command->options;
     rs_error *err = command->err;
@@ -267,6 +279,7 @@ rs_status rs_command_write(rs_command *command, const rs_metadata *source) {
     rs_open_options reopening = {.rules_path = options->open.rules_path,
                                  .fallback_config = source->model.config,
                                  .keeps_dropped = has_dropped_tensors(source),
+                                 .has_own_head = has_own_head(&source->model),
                                  .is_own_output = true};
     c.verify_with = options->verifies ? &reopening : NULL;
     RS_TRY(rs_path_trim(&c.destination, command->paths[1], command->arena, err));

@@ -22,6 +22,7 @@ typedef struct rs_open_options {
     bool is_own_output;  /* so it may lie in DST.partial */
     bool ignores_family; /* so each stored tensor is a parameter */
     bool lacks_base;     /* it is known to hold only adapters and what was trained with them */
+    bool has_own_head;   /* PEFT's folder is known to hold a head apart from its embedding */
     bool is_like; /* it is given as --like, so a choice meant for the source may not fit it */
     bool replaces_own_config; /* that does not fit the tensors, so --config may have other sizes */
     /* For a conversion that may stay in its format: if the checkpoint is in `target_format`, or
