@@ -60,6 +60,32 @@ static rs_status add_saved(rs_saved_tensors *list, rs_map *by_name, const rs_mer
     return RS_OK;
 }
 
+/* Whether a frozen tensor's layer computes with a trained copy instead. That copy may be stored
+ * under a tied name. */
+static rs_status has_copy(bool *out, const rs_merger *m, const char *name) {
+    RS_TRY(rs_adapter_live_name(&name, name, true, m->arena, m->err));
+    *out = rs_map_get(&m->source->model.by_name, name) != RS_NONE;
+    return RS_OK;
+}
+
+/* Names a frozen tensor after a layer that still computes with it, or else NULL. Only stored names
+ * count, as a config may tie a head that the job's class lacks. */
+static rs_status name_frozen(rs_saved_tensor *saved, const rs_merger *m) {
+    bool is_replaced;
+    RS_TRY(has_copy(&is_replaced, m, saved->name));
+    RS_EACH (shard, m->source->layout.shards) {
+        if (!is_replaced)
+            break;
+        if (shard->boxes.count != 1 || shard->boxes.items[0].param != saved->param)
+            continue;
+        RS_TRY(rs_plain_name(&saved->name, shard->name, m->arena, m->err));
+        if (rs_map_get(&m->source->model.by_name, saved->name) == saved->param)
+            RS_TRY(has_copy(&is_replaced, m, saved->name));
+    }
+    saved->name = is_replaced ? NULL : saved->name;
+    return RS_OK;
+}
+
 /* Where --base takes the place of a base that the source holds, only what the job has changed is
  * its own. */
 static rs_status list_saved(rs_saved_tensors *out, const rs_merger *m) {
@@ -68,15 +94,15 @@ static rs_status list_saved(rs_saved_tensors *out, const rs_merger *m) {
     rs_map by_name = {0};
     RS_EACH (param, job->params) {
         rs_saved_tensor saved;
-        const char *copy;
         if (rs_param_is_absent(param))
             continue;
         RS_TRY(describe(&saved, m, param - job->params.items));
         if (rs_is_tuning_name(saved.name) || (!m->merge->base && !saved.is_trained_copy))
             continue;
-        RS_TRY(rs_adapter_live_name(&copy, saved.name, true, m->arena, m->err));
-        if (!saved.is_trained_copy && rs_map_get(&job->by_name, copy) != RS_NONE)
-            continue; /* the frozen original, though its copy may be stored under a tied name */
+        if (!saved.is_trained_copy)
+            RS_TRY(name_frozen(&saved, m));
+        if (!saved.name)
+            continue;
         RS_TRY(rs_merger_match(&saved.base_name, m, saved.name));
         if (saved.is_trained_copy || saves_only_its_own || is_resized(m, &saved) ||
             rs_adapter_job_trains(m->config, param) ||
@@ -107,14 +133,17 @@ static bool stays_tied(const rs_merger *m, const rs_saved_tensor *saved,
     const rs_model *job = &m->source->model;
     const rs_param *param = &job->params.items[saved->param];
     size_t copies = 0;
+    /* A whole state names each copy as one, whatever "ensure_weight_tying" has asked for. */
+    if (twin && twin->is_trained_copy != saved->is_trained_copy && !rs_model_lacks_base(job))
+        return false;
     RS_EACH (shard, m->source->layout.shards)
         copies += param->aliases.count > 0 && shard->boxes.items[0].param == saved->param;
     if (copies > 1 || (param->aliases.count > 0 && !rs_adapter_config_is_canonical(m->config)))
         return true;
     const json_object *ties = m->merge->lends_config ? NULL : rs_json_get(job->config, RS_TIES);
-    bool has_copy = saved->is_trained_copy || (twin && twin->is_trained_copy);
+    bool is_copied = saved->is_trained_copy || (twin && twin->is_trained_copy);
     if ((ties && !rs_json_is_true(ties)) ||
-        (has_copy && !rs_json_is_true(rs_json_get(m->config, "ensure_weight_tying"))))
+        (is_copied && !rs_json_is_true(rs_json_get(m->config, "ensure_weight_tying"))))
         return false;
     if (!twin)
         return is_resized(m, saved);
