@@ -36,25 +36,103 @@ static rs_status read_settings(json_object **out, const rs_merger *m, const rs_m
     return status == RS_ECORRUPT ? RS_OK : status;
 }
 
-/* Published models have tokens without a row too, such as Gemma 3's for images in its text models,
- * so only those that the job has added count. */
+/* A tokenizer's settings have a token as its text, or with its options. */
+static const char *text_of(const json_object *token) {
+    return rs_json_string(token) ? rs_json_string(token)
+                                 : rs_json_string(rs_json_get(token, "content"));
+}
+
+/* `ids` is a number or a list. */
+static bool has_id(const json_object *ids, int64_t id) {
+    int64_t own;
+    for (size_t i = 0; i < rs_json_length(ids); i++)
+        if (has_id(rs_json_at(ids, i), id))
+            return true;
+    return rs_json_integer(&own, ids) && own == id;
+}
+
+/* ---- Tokens without a row. Published models have some too, so only the job's count. ---- */
+
+/* Mllama and Moshi have more rows than their vocab_size, and Idefics and Molmo a second table. */
+static uint64_t count_rows(const rs_merger *m) {
+    const rs_model *base = &m->base->model;
+    int64_t more = 0;
+    rs_json_integer(&more, rs_json_get(rs_merger_text_config(base), "additional_vocab_size"));
+    uint64_t rows = m->words + (more > 0 ? (uint64_t)more : 0);
+    RS_EACH (param, base->params)
+        if (!param->is_dropped && rs_ends_with(param->name, "embed_tokens.weight"))
+            rows = rs_max(rows, rs_shape_rows(&param->shape));
+    return rows;
+}
+
+/* Whether the base's tokenizer lies beside the adapters, where the job may have saved its own. */
+static bool may_be_overwritten(const rs_metadata *base) {
+    const rs_attachment *adapters = rs_unread_adapters(base);
+    if (!adapters)
+        return false;
+    size_t folder = strlen(adapters->file->path) - strlen(adapters->name);
+    RS_EACH (file, base->attachments)
+        if (rs_matches_any("tokenizer.json " RS_TOKENIZER_CONFIG, file->name, 0) &&
+            strncmp(file->file->path, adapters->file->path, folder) == 0 &&
+            rs_same(file->file->path + folder, file->name))
+            return true;
+    return false;
+}
+
+static bool config_has_id(const json_object *config, size_t id) {
+    RS_JSON_EACH (member, config)
+        if (rs_matches_any("*_token_id *_token_ids *_token_index", member.key, 0)
+                ? has_id(member.value, (int64_t)id)
+                : config_has_id(member.value, id))
+            return true;
+    return false;
+}
+
+/* Whether a tokenizer's settings give a token a role of one kind of model, as Gemma 3's do for
+ * images and Code Llama's for infilling. add_special_tokens can fill only the common roles. */
+static bool has_models_role(const json_object *settings, const char *token) {
+    static const char common[] = "[be]os_token unk_token sep_token pad_token cls_token mask_token";
+    RS_JSON_EACH (member, settings) {
+        if (rs_ends_with(member.key, "_special_tokens") && has_models_role(member.value, token))
+            return true;
+        if (rs_ends_with(member.key, "_token") && !rs_matches_any(common, member.key, 0) &&
+            rs_same(text_of(member.value), token))
+            return true;
+    }
+    return false;
+}
+
+static rs_status refuse_token(const rs_merger *m, const char *token, size_t id, uint64_t rows) {
+    bool is_shared = may_be_overwritten(m->base);
+    return rs_fail(m->err, RS_EUSAGE,
+                   "%s adds '%.60s' as token %zu, but the base's embedding has %" PRIu64
+                   " rows, and the job has not saved a resized one. Resize the base as the job "
+                   "did, and give that as --base; or if the job never used such tokens, %s",
+                   is_shared ? "the job's tokenizer, which seems to have overwritten the base's,"
+                             : "the job's tokenizer",
+                   token, id, rows,
+                   is_shared ? "give as --base a folder with the model and that tokenizer alone"
+                             : "copy its tokenizer into the base's folder");
+}
+
+/* The base's tokenizer tells which tokens are its own. Without that, the configs do. */
 static rs_status check_rows(const rs_merger *m, const rs_names *tokens, rs_arena *scratch) {
-    rs_names bases;
+    rs_names bases = {0};
+    json_object *settings = NULL;
     bool is_jobs_embedding = !m->merge->base || m->words != rs_merger_words(&m->base->model);
-    if (is_jobs_embedding || m->words == 0 || tokens->count <= m->words)
+    uint64_t rows = count_rows(m);
+    if (is_jobs_embedding || m->words == 0 || tokens->count <= rows)
         return RS_OK;
-    RS_TRY(read_tokens(&bases, m->base, scratch, m->err));
-    for (size_t id = m->words; id < tokens->count; id++) {
+    RS_TRY(may_be_overwritten(m->base) ? read_settings(&settings, m, m->base, RS_TOKENIZER_CONFIG)
+                                       : read_tokens(&bases, m->base, scratch, m->err));
+    for (size_t id = rows; id < tokens->count; id++) {
         const char *token = tokens->items[id];
-        if (!token || (id < bases.count && rs_same(token, bases.items[id])) ||
-            (bases.count == 0 && rs_ends_with(token, "_soft_token>")))
+        if (!token || (id < bases.count && rs_same(token, bases.items[id])))
             continue;
-        return rs_fail(m->err, RS_EUSAGE,
-                       "the job's tokenizer adds '%.60s' as token %zu, but the base's embedding "
-                       "has %" PRIu64 " rows, and the job has not saved a resized one. Resize the "
-                       "base as the job did, and give that as --base; or if the job never used "
-                       "such tokens, copy its tokenizer into the base's folder",
-                       token, id, m->words);
+        if (bases.count > 0 ||
+            !(config_has_id(m->base->model.config, id) || has_models_role(settings, token) ||
+              rs_ends_with(token, "_soft_token>")))
+            return refuse_token(m, token, id, rows);
     }
     return RS_OK;
 }
@@ -70,21 +148,11 @@ typedef struct configs {
 
 /* -1 if the tokenizer has no such token, or the embedding has no row for it. */
 static int64_t id_of(const rs_merger *m, const rs_names *tokens, const json_object *token) {
-    const char *text = rs_json_string(token);
-    text = text ? text : rs_json_string(rs_json_get(token, "content"));
+    const char *text = text_of(token);
     for (size_t id = tokens->count; text && id-- > 0;)
         if (rs_same(tokens->items[id], text))
             return m->words == 0 || id < m->words ? (int64_t)id : -1;
     return -1;
-}
-
-/* `ids` is a number or a list. */
-static bool has_id(const json_object *ids, int64_t id) {
-    int64_t own;
-    for (size_t i = 0; i < rs_json_length(ids); i++)
-        if (has_id(rs_json_at(ids, i), id))
-            return true;
-    return rs_json_integer(&own, ids) && own == id;
 }
 
 static rs_status set_id(json_object **config, const rs_merger *m, const char *key, int64_t id,
@@ -179,9 +247,9 @@ rs_status rs_merge_tokenizer(rs_metadata *tuned, const rs_merger *m, rs_arena *s
     /* A job may have saved its tokenizer's settings alone. */
     bool has_own = rs_metadata_attachment(m->source, RS_TOKENIZER_CONFIG) ||
                    rs_metadata_attachment(m->source, "tokenizer.json");
-    if (!has_own)
+    if (!has_own && !may_be_overwritten(m->base))
         return RS_OK;
     RS_TRY(read_tokens(&tokens, tuned, scratch, m->err));
     RS_TRY(check_rows(m, &tokens, scratch));
-    return align_all(tuned, m, &tokens);
+    return has_own ? align_all(tuned, m, &tokens) : RS_OK;
 }

@@ -10,11 +10,14 @@ import json
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import AutoConfig
@@ -39,6 +42,7 @@ MARIAN = BART | {"pad_token_id": 0, "decoder_start_token_id": 0}
 MODERN = SIZES | {"cls_token_id": 1, "sep_token_id": 2}
 LABELS, TOKENS, ANSWERS = "SequenceClassification", "TokenClassification", "QuestionAnswering"
 TASKS = {LABELS: "SEQ_CLS", TOKENS: "TOKEN_CLS", ANSWERS: "QUESTION_ANS"}
+ADAPTERS = "adapter_model.safetensors"
 BOTH = ["embed_tokens", "lm_head"]
 
 
@@ -181,6 +185,17 @@ CASES = {
     ),
 }
 
+STATES = {x: CASES[x] for x in ("grown, trained as one", "grown, one trained", "tokens, grown")}
+STATES |= {
+    "other tokens of both, tied": CASES["other tokens of both, tied"],
+    "trained as one": Case("llama", TIED, saving("embed_tokens", ensure_weight_tying=True)),
+    "grown, head trained": Case("llama", TIED, saving("lm_head"), words=57),
+    "grown, without rules": Case("bloom", SIZES, saving("word_embeddings"), words=57),
+    # Here PEFT leaves the head without a copy, in spite of the setting.
+    "grown, tied in vain": Case("gpt2", GPT2, saving("wte", ensure_weight_tying=True), words=57),
+    "classifier, grown": Case("llama", TIED, saving("embed_tokens"), job=LABELS, words=57),
+}
+
 
 def auto_class(ending):
     return getattr(transformers, f"AutoModelFor{ending}" if ending else "AutoModel")
@@ -249,13 +264,30 @@ def faults_of_state(case, folder):
     """The job's whole state, which has the base, and the names of a live model."""
     job, tokens = tune(case, folder), torch.tensor([[3, 4, 7, 5, 9, 40]])
     torch.save(job.state_dict(), folder / "state.pt")
-    job.config.save_pretrained(folder)
-    command = [program, "convert", folder / "state.pt", folder / "out", "--to", "hf", "--verify"]
-    command += ["--config", folder / "config.json"]
-    command += ["--adapter-config", folder / "job/adapter_config.json"]
-    subprocess.run(command, check=True, stdout=sys.stderr)
-    ours = transformers.AutoModelForCausalLM.from_pretrained(folder / "out")
-    return [] if ours(tokens)[0].allclose(job(tokens)[0], atol=1e-5) else ["the outputs"]
+    dcp.save(job.state_dict(), checkpoint_id=folder / "dcp")
+    job.config.save_pretrained(folder / "config")
+    auto, faults = auto_class(case.job or case.base), []
+    targets = {"based": ["--to", "hf", "--base", folder / "base"]}
+    targets |= {} if case.job else {"merged": ["--to", "hf"]}
+    targets |= {} if case.words else {"adapters": ["--to", "peft"]}
+    for source, (target, flags) in product(["state.pt", "dcp"], targets.items()):
+        out = folder / f"{target} from {source}"
+        command = [program, "convert", folder / source, out, *flags, "--verify"]
+        command += ["--config", folder / "config/config.json"]
+        command += ["--adapter-config", folder / "job/adapter_config.json"]
+        if subprocess.run(command, check=False, stdout=sys.stderr).returncode:
+            faults.append(f"no {out.name}")
+            continue
+        if target == "adapters":
+            ours = PeftModel.from_pretrained(auto.from_pretrained(folder / "base"), out)
+            got, wanted = (load_file(x / ADAPTERS) for x in (out, folder / "job"))
+            if got.keys() != wanted.keys() or not all(got[x].equal(wanted[x]) for x in got):
+                faults.append(f"the tensors of {out.name}")
+        else:
+            ours = auto.from_pretrained(out)
+        if not ours(tokens)[0].allclose(job(tokens)[0], atol=1e-5):
+            faults.append(f"the outputs of {out.name}")
+    return faults
 
 
 def faults_of_files(folder):
@@ -277,6 +309,16 @@ def faults_of_files(folder):
             faults.append(f"the model {out.name}")
         if transformers.AutoTokenizer.from_pretrained(out).eos_token != token:
             faults.append(f"the tokenizer {out.name}")
+    # The job saves its tokenizer over the base's, with a token that has no row.
+    words = Tokenizer(WordLevel({f"<{n}>": n for n in range(SIZES["vocab_size"])}, "<0>"))
+    (base / "special_tokens_map.json").unlink()
+    for role, is_refused in [("pad_token", True), ("image_token", False)]:
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, **{role: "<new>"})
+        tokenizer.save_pretrained(base)
+        command = [program, "convert", base, folder / role, "--to", "hf"]
+        run = subprocess.run(command, capture_output=True, text=True, check=False)
+        if (run.returncode > 0, "overwritten" in run.stderr) != (is_refused, is_refused):
+            faults.append(f"a new {role}: {run.stderr}")
     return faults
 
 
@@ -284,7 +326,7 @@ program, root = sys.argv[1], Path(sys.argv[2])
 torch.set_grad_enabled(False)
 for title in sys.argv[3:] or CASES:
     print(json.dumps({"case": title, "faults": faults_of(CASES[title], root / title)}), flush=True)
-for title in ("grown, trained as one", "tokens, grown", "other tokens of both, tied"):
-    found = faults_of_state(CASES[title], root / f"state of {title}")
+for title, state in STATES.items():
+    found = faults_of_state(state, root / f"state of {title}")
     print(json.dumps({"case": f"state of {title}", "faults": found}))
 print(json.dumps({"case": "files", "faults": faults_of_files(root / "files")}))

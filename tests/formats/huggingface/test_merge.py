@@ -566,6 +566,44 @@ def test_the_bases_own_tokens_need_no_rows(tmp_path, token):
     assert hub.config_of(merge(tmp_path)) == hub.config_of(base)
 
 
+@pytest.mark.parametrize("words", ["mixed out", "mixed out --base mixed", "job out --base mixed"])
+def test_new_tokens_are_refused_in_a_tokenizer_saved_over_the_bases(tmp_path, words):
+    mixed, _ = job(llama(tmp_path / "mixed")), job(tmp_path / "job")
+    tokenizer(mixed, ["<image>", "<new>"], image_token="<image>", pad_token="<new>")
+    paths = [word if word[0] == "-" else tmp_path / word for word in words.split()]
+    said = refusal(*paths, "--to", "hf")
+    assert f"overwritten the base's, adds '<new>' as token {WORDS + 1}" in said
+
+
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [
+        ({"image_token_index": WORDS}, {}),
+        ({"additional_vocab_size": 1}, {}),
+        ({}, {"prefix_token": {"content": "<own>"}}),
+        ({}, {"extra_special_tokens": {"image_token": "<own>"}}),
+    ],
+)
+def test_configs_tell_the_bases_own_tokens_beside_adapters(tmp_path, config, settings):
+    tokenizer(job(llama(tmp_path / "mixed", **config)), ["<own>"], **settings)
+    convert(tmp_path / "mixed", tmp_path / "out", "--to", "hf")
+
+
+def test_an_embedding_may_have_more_rows_than_its_vocab_size(tmp_path):
+    tensors = {f"{layer}.weight": numbers(HIDDEN, HIDDEN) for layer in QUERIES}
+    mixed = job(tmp_path / "mixed")
+    tensors[EMBEDDING] = numbers(WORDS + 8, HIDDEN)
+    hub.store(mixed / "model.safetensors", as_stored(tensors))
+    write(mixed / "config.json", {"model_type": "own", "vocab_size": WORDS})
+    tokenizer(mixed, ["<new>"])
+    convert(mixed, tmp_path / "out", "--to", "hf")
+
+
+def test_a_tokenizer_in_the_bases_own_folder_is_the_bases(tmp_path):
+    tokenizer(llama(tmp_path / "base"), ["<pad>"], pad_token="<pad>")
+    reshard("convert", tmp_path / "base", job(tmp_path / "job"), tmp_path / "out", "--to", "hf")
+
+
 def test_a_new_token_with_a_row_may_be_special(tmp_path):
     llama(tmp_path / "base", tie_word_embeddings=False)
     saved = dict.fromkeys([EMBEDDING, HEAD], numbers(WORDS + 1, HIDDEN))
