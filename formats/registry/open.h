@@ -26,12 +26,14 @@ rs_status rs_run_folder_step_folders(rs_run_entries *out, const rs_source *run, 
 /* The saves that a job has named in its own way, such as epoch=1-step=20.ckpt. Refuses if the first
  * `count` are in doubt. A bare number, as in model_20.pt, may be a rank, so it counts only in what
  * the user has said to be a run folder. */
-rs_status rs_run_folder_named_saves(rs_run_entries *out, const rs_source *run, size_t count,
-                                    bool takes_bare_numbers, rs_error *err);
+rs_status rs_run_folder_named_saves(rs_run_entries *out, rs_notes *notes, const rs_source *run,
+                                    size_t count, bool takes_bare_numbers, rs_error *err);
 /* Refuses a save beside a series of step folders, such as final, that is later than `oldest`, the
  * oldest wanted. One that tells no step is an export, and is only noted. */
 rs_status rs_run_folder_check_others(rs_notes *notes, const rs_source *run,
                                      const rs_run_entries *saves, const rs_run_entry *oldest,
                                      rs_error *err);
+/* Tells that saves are taken, although the run folder itself has a checkpoint. */
+rs_status rs_run_folder_note_top(rs_notes *notes, const rs_source *run, rs_error *err);
 
 #endif

@@ -1,14 +1,10 @@
 /* Scans run folders, and resolves the path that a user gives to one checkpoint. */
 #include "registry/run_folder.h"
 
-#include "open.h"
+#include "run_folder_saves.h"
 #include "store/commit.h"
 
 #include <stdlib.h>
-
-/* Copying a run folder gives its files new times in any order, so a small difference is no
- * evidence. */
-#define COPYING_SECONDS 60
 
 int rs_by_step_descending(const void *left, const void *right) {
     return rs_compare_u64(((const rs_run_entry *)right)->step, ((const rs_run_entry *)left)->step);
@@ -71,66 +67,6 @@ rs_status rs_run_folder_discard(const char *save, bool removes_it, rs_disk *disk
     return RS_OK;
 }
 
-/* A bucket's folder has no time of its own, so it gets that of its newest file. */
-static rs_status find_save_time(time_t *out, const char *path, rs_disk *disk, rs_arena *arena,
-                                rs_error *err) {
-    struct stat status;
-    rs_names names = {0};
-    RS_TRY(rs_path_status(&status, disk, path, true, err));
-    *out = status.st_mtime;
-    if (rs_path_is_bucket(path))
-        RS_TRY(rs_folder_list(&names, disk, path, arena, err));
-    RS_EACH (name, names) {
-        const char *inside;
-        RS_TRY(rs_path_join(&inside, path, *name, arena, err));
-        RS_TRY(rs_path_status(&status, disk, inside, true, err));
-        *out = status.st_mtime > *out ? status.st_mtime : *out;
-    }
-    return RS_OK;
-}
-
-/* Weights that record no step are the run's final ones only if nothing was saved after them. */
-static rs_status refuse_older_top(const rs_source *top, const rs_run_entry *newest, rs_error *err) {
-    const rs_metadata *metadata = top->metadata;
-    struct stat weights;
-    time_t saved;
-    if (metadata->extents.count == 0)
-        return RS_OK;
-    const char *path = metadata->files.items[rs_extent_first_file(metadata->extents.items)]->path;
-    RS_TRY(rs_path_status(&weights, top->disk, path, true, err));
-    RS_TRY(find_save_time(&saved, newest->path, top->disk, metadata->arena, err));
-    if (weights.st_mtime + COPYING_SECONDS >= saved)
-        return RS_OK;
-    return rs_fail(err, RS_EUSAGE,
-                   "%s records no step, and is older than %s. Give that path, or %s/. for the "
-                   "weights in the run folder itself",
-                   path, newest->path, top->folder);
-}
-
-/* Whether a checkpoint at the top of the run folder is preferred to the newest checkpoint-N. It may
- * be a Trainer's final weights, which need not record a step, or what the run started from. */
-static rs_status prefer_top(bool *out, rs_source *top, const rs_run_entries *saves, rs_error *err) {
-    const rs_metadata *metadata = top->metadata;
-    int64_t newest = saves->items[0].step;
-    int64_t step = metadata->run.step;
-    json_object *state = NULL;
-    if (step == RS_UNKNOWN && !top->manifest)
-        RS_TRY(rs_source_json(&state, top, "trainer_state.json", metadata->arena, err));
-    if (state && !rs_json_integer(&step, rs_json_get(state, "global_step")))
-        step = RS_UNKNOWN;
-    if (rs_model_is_trained(&metadata->model))
-        *out = step > newest;
-    else
-        *out = top->options->prefers_final_weights &&
-               (step == RS_UNKNOWN ? !top->manifest : step >= newest);
-    if (!*out)
-        return RS_OK;
-    if (step == RS_UNKNOWN)
-        return refuse_older_top(top, &saves->items[0], err);
-    rs_run_entry own = {.step = step, .path = "the checkpoint beside it"};
-    return rs_run_folder_check_others(&top->notes, top, saves, &own, err);
-}
-
 /* Going back to an older step is the user's decision, so the message only names the one to give. */
 static rs_status refuse_newest(const rs_source *run, const rs_run_entries *saves, bool is_unknown,
                                rs_error *err) {
@@ -162,9 +98,10 @@ static rs_status open_run(rs_source *out, const rs_source *run, const rs_run_ent
     rs_source top = {.disk = run->disk, .options = &top_options};
     bool takes_top = false;
     rs_status status = rs_source_read(&top, run->folder, arena, err);
-    if (status == RS_OK && top.metadata->format)
-        RS_TRY(prefer_top(&takes_top, &top, saves, err));
-    else if (status == RS_EIO || status == RS_ENOMEM || run->options->prefers_final_weights)
+    bool has_top = status == RS_OK && top.metadata->format;
+    if (has_top)
+        RS_TRY(rs_run_folder_prefers_top(&takes_top, &top, saves, err));
+    else if (status == RS_EIO || status == RS_ENOMEM || rs_wants_final_weights(run->options))
         RS_TRY(status);
     if (takes_top) {
         *out = top;
@@ -181,18 +118,22 @@ static rs_status open_run(rs_source *out, const rs_source *run, const rs_run_ent
         return refuse_newest(run, saves, is_unknown, err);
     RS_TRY(status);
     RS_TRY(rs_run_folder_check_others(&out->notes, run, saves, saves->items, err));
-    return rs_note(&out->notes, err, "%s is the newest checkpoint in %s", saves->items[0].name,
-                   run->folder);
+    RS_TRY(rs_note(&out->notes, err, "%s is the newest checkpoint in %s", saves->items[0].name,
+                   run->folder));
+    return has_top ? rs_run_folder_note_top(&out->notes, run, err) : RS_OK;
 }
 
-/* Opens the newest save of a folder that is no checkpoint, if names in it tell their steps. */
+/* Opens the newest save of a folder that is no checkpoint, if the saves tell their steps. */
 static rs_status open_named_save(rs_source *out, const rs_source *run, rs_error *err) {
     rs_run_entries saves;
-    RS_TRY(rs_run_folder_named_saves(&saves, run, 1, false, err));
+    rs_notes notes = {.arena = run->metadata->arena};
+    RS_TRY(rs_run_folder_named_saves(&saves, &notes, run, 1, false, err));
     if (saves.count == 0)
         return RS_OK;
     if (rs_source_read(out, saves.items[0].path, run->metadata->arena, err) != RS_OK)
         return rs_wrap(err, "%s is the newest checkpoint in %s", saves.items[0].name, run->folder);
+    RS_EACH (action, notes.actions)
+        RS_TRY(rs_note_action(&out->notes, err, "%s", *action));
     return rs_note(&out->notes, err, "%s is the newest checkpoint in %s", saves.items[0].name,
                    run->folder);
 }

@@ -55,17 +55,32 @@ static rs_status choose_factors(double **out, rs_command *command) {
     return RS_OK;
 }
 
+/* A source may be a run folder in which the choice is in doubt, and may be opened twice. */
+static rs_status keep_actions(rs_command *command, const rs_notes *notes) {
+    RS_EACH (action, notes->actions) {
+        bool is_known = false;
+        RS_EACH (known, command->notes->actions)
+            is_known |= rs_same(*known, *action);
+        if (!is_known)
+            RS_TRY(rs_note_action(command->notes, command->err, "%s", *action));
+    }
+    return RS_OK;
+}
+
 /* Leaves the sources that are open already as they are. */
 static rs_status open_sources(rs_checkpoints *sources, rs_command *command, json_object *config) {
     const rs_options *given = command->options;
     rs_open_options options = rs_command_open_options(command);
     options.fallback_config = config;
-    options.notes = NULL;
+    rs_notes notes = {.arena = command->arena};
+    options.notes = &notes;
     for (size_t i = 0; i < sources->count; i++) {
         const rs_metadata **source = &sources->items[i];
         if (*source)
             continue;
         RS_TRY(rs_command_open_source(source, command, command->sources.items[i], options));
+        if (!given->last)
+            RS_TRY(keep_actions(command, &notes));
         RS_TRY(rs_command_protect(command, (*source)->path));
         RS_TRY(rs_dequantise_source(source, &given->request, options.rules_path, command->disk,
                                     command->arena, command->err));

@@ -60,7 +60,8 @@ static rs_status open_job(rs_metadata **out, rs_command *command, const char *pa
 /* Reads adapters again so that they have the base's names: with its config if they have none, and
  * with its family even if they hold tensors that the rules lack, such as a classifier's head. */
 static rs_status reopen_with_base(rs_metadata **source, rs_merge *request, rs_command *command,
-                                  const rs_metadata *beside, rs_open_options options) {
+                                  const char *path, const rs_metadata *beside,
+                                  rs_open_options options) {
     const rs_metadata *first = *source;
     const rs_metadata *base = request->base;
     rs_status status = RS_OK;
@@ -73,7 +74,7 @@ static rs_status reopen_with_base(rs_metadata **source, rs_merge *request, rs_co
         if (request->lends_config)
             RS_TRY(rs_merge_lend_config(&options.fallback_config, &first->model, &base->model,
                                         is_body, command->arena, command->err));
-        status = open_job(source, command, first->path, beside, &options);
+        status = open_job(source, command, path, beside, &options);
         if (status != RS_OK || (*source)->model.family)
             break;
     }
@@ -89,7 +90,7 @@ static rs_status open_unread_adapters(rs_metadata **out, rs_merge *request, rs_c
     rs_open_options options = {.rules_path = command->options->open.rules_path,
                                .wants_weights_only = true};
     RS_TRY(open_job(out, command, beside->path, beside, &options));
-    return reopen_with_base(out, request, command, beside, options);
+    return reopen_with_base(out, request, command, beside->path, beside, options);
 }
 
 /* Whether the adapters are to be read from PEFT's file, and not from the job's state beside it. */
@@ -134,17 +135,42 @@ static rs_status open_for_adapters(rs_metadata **source, rs_command *command) {
     return RS_OK;
 }
 
-/* The saves of a run of adapters make no model, but the run folder's own files may. */
-static rs_status open_for_model(rs_metadata **source, rs_command *command, const char *path,
-                                rs_open_options options) {
-    rs_metadata *top;
-    if (options.prefers_final_weights || !rs_model_lacks_base(&(*source)->model) ||
-        rs_path_is_same(command->disk, path, (*source)->path))
+static bool holds_only_weights(const char *name) {
+    const rs_format *format;
+    rs_error unknown;
+    return name && rs_format_named(&format, name, &unknown) == RS_OK &&
+           rs_format_can(format, RS_WEIGHTS_ONLY);
+}
+
+/* The faults of --like are reported where it is opened for its layout. */
+static bool is_like_an_export(rs_command *command) {
+    rs_open_options options = {.reads_no_tensors = true};
+    rs_metadata *like;
+    rs_error ignored;
+    return command->options->like &&
+           rs_metadata_open(&like, command->options->like, &options, command->disk, command->arena,
+                            &ignored) == RS_OK &&
+           holds_only_weights(like->format);
+}
+
+/* For a target of weights alone, a run folder stands for its final weights. But only its saves have
+ * a moving average, or the adapters of a model that was merged at the end. Leaves `options` so that
+ * they choose the same checkpoint again. */
+static rs_status open_for_target(rs_metadata **out, rs_open_options *options, rs_command *command,
+                                 const char *path) {
+    const rs_options *given = command->options;
+    options->is_for_export = holds_only_weights(options->target_format) && !given->takes_ema;
+    RS_TRY(open_job(out, command, path, NULL, options));
+    bool is_top = rs_path_is_same(command->disk, path, (*out)->path);
+    bool needs_adapters = given->base || rs_same(options->target_format, "peft");
+    if (is_top && needs_adapters && !rs_unread_adapters(*out) &&
+        !rs_model_first_tuning(&(*out)->model))
+        options->is_for_export = options->prefers_final_weights = false;
+    else if (!is_top && !options->target_format && !given->takes_ema && is_like_an_export(command))
+        options->is_for_export = true;
+    else
         return RS_OK;
-    options.prefers_final_weights = true;
-    RS_TRY(rs_metadata_open(&top, path, &options, command->disk, command->arena, command->err));
-    *source = rs_unread_adapters(top) ? top : *source;
-    return RS_OK;
+    return open_job(out, command, path, NULL, options);
 }
 
 static rs_status merge(const rs_metadata **source, rs_command *command, rs_merge request) {
@@ -158,7 +184,7 @@ static rs_status merge(const rs_metadata **source, rs_command *command, rs_merge
 
 /* Opens --base, and the source again with what that tells. */
 static rs_status open_with_base(rs_metadata **source, rs_merge *request, rs_command *command,
-                                rs_open_options options) {
+                                const char *given_path, rs_open_options options) {
     const char *path = (*source)->path;
     const rs_attachment *unread = rs_unread_adapters(*source);
     if (!unread && !rs_model_first_tuning(&(*source)->model))
@@ -172,7 +198,7 @@ static rs_status open_with_base(rs_metadata **source, rs_merge *request, rs_comm
     if (!unread)
         RS_TRY(needs_adapters_file(&needs_file, command, *source, request->base));
     if (!needs_file)
-        return reopen_with_base(source, request, command, NULL, options);
+        return reopen_with_base(source, request, command, given_path, NULL, options);
     if (unread && !rs_same(path, request->base->path))
         RS_TRY(rs_note(command->notes, command->err,
                        "--base takes the place of the model that %s holds beside %s", path,
@@ -185,13 +211,11 @@ rs_status rs_command_open_source(const rs_metadata **out, rs_command *command, c
     const rs_options *given = command->options;
     rs_merge request = {0};
     rs_metadata *source;
-    RS_TRY(rs_metadata_open(&source, path, &options, command->disk, command->arena, command->err));
+    RS_TRY(open_for_target(&source, &options, command, path));
     if (given->base)
-        RS_TRY(open_with_base(&source, &request, command, options));
+        RS_TRY(open_with_base(&source, &request, command, path, options));
     else if (rs_same(options.target_format, "peft"))
         RS_TRY(open_for_adapters(&source, command));
-    else if (rs_same(options.target_format, RS_CANONICAL))
-        RS_TRY(open_for_model(&source, command, path, options));
     if (given->adapter_config)
         RS_TRY(
             rs_adapter_config_replace(source, given->adapter_config, command->disk, command->err));

@@ -15,7 +15,8 @@ typedef struct rs_open_options {
     rs_faults *faults;          /* takes the faults that need not end the reading, or NULL */
     bool wants_weights_only;    /* so the optimizer state may be absent or damaged */
     bool prefers_final_weights; /* of a run folder, to its newest checkpoint */
-    bool may_skip_optimizer;    /* if it is valid, but not understood */
+    bool is_for_export; /* the target holds only weights, so a run's final ones are preferred too */
+    bool may_skip_optimizer; /* if it is valid, but not understood */
     /* Set by the registry for a second reading: the reader looks at nothing of the optimizer, but
      * for masters. It must read those that are the only source of their weights. */
     bool skips_optimizer;
@@ -36,6 +37,10 @@ typedef struct rs_open_options {
     rs_given_options format_options;
     bool shares_options; /* with a second checkpoint, so the caller refuses foreign ones */
 } rs_open_options;
+
+static inline bool rs_wants_final_weights(const rs_open_options *options) {
+    return options->prefers_final_weights || options->is_for_export;
+}
 
 /* The policy for reading the tensors of a checkpoint that was opened with these options. */
 static inline rs_read_policy rs_open_policy(const rs_open_options *options) {

@@ -135,4 +135,5 @@ def test_an_incomplete_folder_is_told_what_it_lacks(tmp_path, name, removed, wor
 
 
 def test_a_folder_is_told_which_checkpoint_it_holds(tmp_path):
-    assert "it holds last.ckpt" in said(FOLDER / "lightning-ckpt", tmp_path / "out")
+    shutil.copyfile(FOLDER / "lightning-ckpt/last.ckpt", tmp_path / "mine.pt")
+    assert "it holds mine.pt" in said(tmp_path, tmp_path / "out")

@@ -4,9 +4,12 @@ import json
 import os
 import shutil
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from support import DATA
+from support.floats import arrays_of
 from support.program import convert, refusal, report, reshard
 
 HF_MODEL = DATA / "huggingface" / "llama"
@@ -31,6 +34,63 @@ def test_weights_without_a_step_are_final_only_if_no_save_followed(tmp_path):
     assert f"{run}/. " in message
     source = report("convert", f"{run}/.", tmp_path / "out", "--weights-only")["source"]
     assert "checkpoint-4" not in source
+
+
+def trainers_run(run, own, **state):
+    """Saves at steps 2, 4 and 6, and without a step the weights of step `own`."""
+    for folder, step in [(run / f"checkpoint-{n}", n) for n in (2, 4, 6)] + [(run, own)]:
+        weights = min(save(folder).glob("*.safetensors"))
+        weights.write_bytes(weights.read_bytes()[:-2] + bytes([step, 0]))
+        if folder != run:
+            (folder / "trainer_state.json").write_text(json.dumps({"global_step": step} | state))
+    return run
+
+
+BEST = {"best_model_checkpoint": "elsewhere/checkpoint-2"}
+
+
+@pytest.mark.parametrize(
+    ("own", "state", "is_sure"),
+    [
+        (6, {"max_steps": 6}, True),
+        (2, {"max_steps": 6} | BEST, True),
+        (2, {"max_steps": 7} | BEST, False),
+        (7, {"max_steps": 7}, False),
+        (1, {"max_steps": 6, "best_model_checkpoint": "run/checkpoint-1"}, False),
+    ],
+)
+def test_a_target_of_weights_gets_the_final_ones(tmp_path, own, state, is_sure):
+    run = trainers_run(tmp_path / "run", own, **state)
+    for flags in ["--to", "hf"], ["--weights-only"], ["--like", HF_MODEL]:
+        said = report("convert", run, tmp_path / "out", *flags, "--dry-run")
+        assert said["source"] == str(run)
+        assert ("record no step" not in str(said["actions"])) == is_sure
+
+
+@pytest.mark.parametrize(
+    ("own", "state"), [(2, {"max_steps": 9}), (1, {"max_steps": 6}), (1, {"max_steps": 6} | BEST)]
+)
+def test_stale_weights_are_known_without_file_times(tmp_path, own, state):
+    run = trainers_run(tmp_path / "run", own, **state)
+    message = refusal(run, tmp_path / "out", "--weights-only")
+    assert f"{run}/checkpoint-6" in message
+    assert f"{run}/. " in message
+
+
+def test_no_model_goes_unmentioned(tmp_path):
+    run = trainers_run(tmp_path / "run", 6)
+    names = ["best_model", "final_model", "final_checkpoint", "merged"]
+    for name in names:
+        save(run / name)
+    for command, takes_save in (
+        (["convert", "--to", "hf"], False),
+        (["convert", "--to", "dcp"], True),
+        (["average", "--last", 2], True),
+        (["average", "--drop", "other-weights", HF_MODEL], False),
+    ):
+        said = report(*command, run, tmp_path / "out", "--dry-run")
+        assert all(f"{run}/{name} tells no step" in str(said["actions"]) for name in names)
+        assert ("has a model of its own" in str(said)) == takes_save
 
 
 @pytest.mark.parametrize("name", ["checkpoint-final", "step-4", "tmp-checkpoint-4"])
@@ -74,6 +134,31 @@ def test_later_save_is_known_by_its_own_step(tmp_path):
     assert "last is at step 1000" in refusal(run, tmp_path / "out")
     (run / "last").rename(run / "pretrained")
     assert report("inspect", run)["path"] == str(run / "checkpoint-2")
+
+
+@pytest.mark.parametrize("has_merged_model", [False, True])
+def test_a_merge_keeps_the_runs_report_and_finds_its_adapters(tmp_path, has_merged_model):
+    run = tmp_path / "run"
+    (run / "checkpoint-2").mkdir(parents=True)
+    config = {
+        "peft_type": "LORA",
+        "r": 2,
+        "lora_alpha": 4,
+        "target_modules": ["0.self_attn.q_proj"],
+    }
+    (run / "checkpoint-2/adapter_config.json").write_text(json.dumps(config))
+    rows, columns = arrays_of(HF_MODEL)["model.layers.0.self_attn.q_proj.weight"].shape
+    layer = "base_model.model.model.layers.0.self_attn.q_proj"
+    factors = {"A": np.ones((2, columns), "f4"), "B": np.ones((rows, 2), "f4")}
+    adapters = {f"{layer}.lora_{name}.weight": factor for name, factor in factors.items()}
+    save_file(adapters, run / "checkpoint-2/adapter_model.safetensors")
+    save(run / "best_model")
+    if has_merged_model:
+        save(run)
+    for flags in ["--to", "hf", "--base", HF_MODEL], ["--to", "peft"]:
+        said = report("convert", run, tmp_path / "out", *flags, "--dry-run")
+        assert said["source"] == str(run / "checkpoint-2")
+        assert "best_model tells no step" in str(said["actions"])
 
 
 def test_force_replaces_what_the_framework_saved_along(tmp_path):

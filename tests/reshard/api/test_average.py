@@ -188,12 +188,16 @@ def test_the_report_gives_a_call_that_loads_the_mean(tmp_path, sample, target, c
     assert said["resume_with"].startswith(call)
 
 
+def lightning_file(path, step, weight=None, **rest):
+    state = {"state_dict": {"w": np.full(2, weight or step, "f4")}, "global_step": step}
+    torch_files.save(path, state | {"pytorch-lightning_version": "2.5.0"} | rest)
+
+
 def run_of_files(folder, steps):
-    """Each file's weight is its step."""
+    """Each file's weight is its step, unless a pair gives both."""
     folder.mkdir()
     for name, step in steps.items():
-        state = {"state_dict": {"w": np.full(2, step, "f4")}, "global_step": step}
-        torch_files.save(folder / name, state | {"pytorch-lightning_version": "2.5.0"})
+        lightning_file(folder / name, *(step if isinstance(step, tuple) else [step]))
     return folder
 
 
@@ -211,6 +215,10 @@ LIGHTNING = {"epoch=0-step=8.ckpt": 8, "epoch=1-step=90.ckpt": 90, "epoch=1-step
         (LIGHTNING | {"hpc_ckpt_1.ckpt": 95, "hpc_ckpt_2.ckpt": 120}, [120, 100]),
         (LIGHTNING | {"last.ckpt": 95, "pretrained.ckpt": 50}, [100, 95]),
         (LIGHTNING | {"last.ckpt": 8, "last-v1.ckpt": 120}, [120, 100]),
+        (LIGHTNING | {"best-epoch=01-val_loss=0.48.ckpt": 100}, [100, 90]),
+        (LIGHTNING | {"mine.ckpt": 95, "model-03-0.25.ckpt": 120}, [120, 100]),
+        ({"best.ckpt": 6, "last.ckpt": 12}, [12, 6]),
+        ({"llama-01-1.79.ckpt": 6, "llama-02-0.98.ckpt": 9, "llama-03-0.48.ckpt": 12}, [12, 9]),
         ({"loss_step=2.5.ckpt": 4, "loss_step=1.5.ckpt": 8, "loss_step=0.5.ckpt": 12}, [12, 8]),
         ({"epoch=9-loss=0.5.ckpt": 36, "epoch=10-loss=-0.25.ckpt": 40}, [40, 36]),
         ({"model_9.pt": 9, "model_10.pt": 10, "model_2.pt": 2, "optim_10.pt": 0}, [10, 9]),
@@ -230,11 +238,13 @@ def test_the_last_saves_of_a_folder_of_files(tmp_path, steps, newest):
 @pytest.mark.parametrize(
     ("steps", "message"),
     [
-        (LIGHTNING | {"epoch=1-step=90-v1.ckpt": 90}, "for one step"),
+        (LIGHTNING | {"epoch=1-step=90-v1.ckpt": (90, 1)}, "for one step"),
+        (LIGHTNING | {"best.ckpt": (100, 1)}, "for one step"),
+        ({"a-1.5.ckpt": 4, "a-1.6.ckpt": (4, 1), "a-1.ckpt": 8, "a-0.ckpt": 9}, "for one step"),
+        ({"best.ckpt": 4, "best-v1.ckpt": 8}, "another run than best.ckpt"),
+        ({"fold0.ckpt": 4, "fold1.ckpt": 8}, "no checkpoint whose name tells its step"),
         (LIGHTNING | {"last.ckpt": 120, "last-v1.ckpt": 100}, "may be of another run"),
         (LIGHTNING | {"last.ckpt": 90, "last-v1.ckpt": 100}, "another run than last.ckpt"),
-        (LIGHTNING | {"mine.ckpt": 95}, "mine.ckpt is at step 95, later than"),
-        (LIGHTNING | {"epoch=3.ckpt": 200}, "may not be of one series"),
         ({"model_9.pt": 9, "model_10.pt": 10, "ema_8.pt": 8}, "may not be of one series"),
         ({"rank_0.pt": 9, "rank_1.pt": 9}, "no checkpoint whose name tells its step"),
         ({"resnet18.pt": 9, "resnet50.pt": 9}, "no checkpoint whose name tells its step"),
@@ -249,8 +259,7 @@ def test_the_last_saves_are_not_guessed(tmp_path, steps, message):
 @pytest.mark.parametrize(
     ("others", "message"),
     [
-        ({"mine.ckpt": 120}, "mine.ckpt is at step 120, later than"),
-        ({"model-03-0.25.ckpt": 120}, "model-03-0.25.ckpt is at step 120, later than"),
+        ({"mine.pt": 120}, "mine.pt is at step 120, later than"),
         ({"epoch=0-step=8-v1.ckpt": 8}, "8-v1.ckpt may be of another run than epoch=1-step=100"),
         ({"last.ckpt": 100, "last-v1.ckpt": 20}, "last-v1.ckpt may be of another run than"),
         ({"last.ckpt": 120, "last-v1.ckpt": 120}, "last-v1.ckpt may be of another run than"),
@@ -264,6 +273,42 @@ def test_no_later_file_is_passed_over(tmp_path, others, message):
     for command in ["convert"], ["average", "--last", 2]:
         said = reshard(*command, folder, tmp_path / "out.pt", status=2).stderr
         assert message in " ".join(said.split())
+
+
+def test_lightnings_callbacks_tell_one_run_from_two(tmp_path):
+    def save(run, name, step, *kept, dirpath="/run"):
+        best = {f"{dirpath}/{each}": 0.5 for each in (name, *kept)}
+        state = {"dirpath": dirpath, "best_model_path": f"{dirpath}/{name}", "best_k_models": best}
+        (tmp_path / run).mkdir(exist_ok=True)
+        lightning_file(tmp_path / run / name, step, callbacks={"ModelCheckpoint": state})
+        return tmp_path / run
+
+    # save_top_k gives the version of a deleted file to the next.
+    save("top", "best-v1.ckpt", 6)
+    save("top", "best-v2.ckpt", 9, "best-v1.ckpt")
+    run = save("top", "best.ckpt", 12, "best-v1.ckpt", "best-v2.ckpt")
+    reshard("average", run, tmp_path / "mean.safetensors", "--last", 2)
+    assert arrays_in(tmp_path / "mean.safetensors")["w"][0] == 10.5
+
+    for first, second in ("best", "best-v1"), ("m-3-0.5", "m-1-0.7"), ("gpt-3", "llama-1"):
+        save(first, f"{first}.ckpt", 12)
+        run = save(first, f"{second}.ckpt", 6)
+        assert "another run" in refusal(run, tmp_path / "out.pt")
+
+    save("brought", "m-1.ckpt", 6)
+    run = save("brought", "m-9.ckpt", 5000, dirpath="/elsewhere")
+    (run / "m-9.ckpt").rename(run / "pretrained.ckpt")
+    assert "pretrained.ckpt" in refusal(run, tmp_path / "out.pt")
+
+
+@pytest.mark.parametrize("name", ["final.pt", "final.ckpt", "weights.pth"])
+def test_a_state_dict_beside_lightnings_saves_is_only_reported(tmp_path, name):
+    run = run_of_files(tmp_path / "run", LIGHTNING)
+    torch_files.save(run / name, {"w": np.zeros(2, "f4")})
+    for command in ["convert"], ["average", "--last", 1]:
+        out = tmp_path / f"{command[0]}.safetensors"
+        assert f"{name} tells no step" in str(report(*command, run, out)["actions"])
+        assert arrays_in(out)["w"][0] == 100
 
 
 def test_a_final_file_without_a_step_is_named_unless_it_links_to_the_newest(tmp_path):
