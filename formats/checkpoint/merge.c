@@ -119,6 +119,7 @@ static rs_status merge_all(const rs_metadata **out, rs_merger *m) {
     bool keeps_params =
         merge->base && !m->has_untied && tuned->model.config == m->base->model.config;
     RS_TRY_IN_SCRATCH(scratch, rs_merge_tokenizer(tuned, m, &scratch));
+    RS_TRY(rs_merge_note_unknowns(&tuned->model, m));
     *out = tuned;
     if (merge->base) {
         tuned->path = m->source->path;

@@ -2,16 +2,15 @@
 #include "merger.h"
 
 #include "family/adapters.h"
+#include "family/known_names.h"
 #include "family/model_class.h"
 #include "family/wrappers.h"
 #include "tensor/origin.h"
 
 #include <stdio.h>
 
-#define ADVICE "load the base in the job's class, save it, and give that as --base"
-
 typedef struct task {
-    const char *type; /* PEFT's "task_type" */
+    const char *type; /* PEFT's "task_type", or NULL if it has none */
     const char *class_ending;
     rs_head head;
 } task;
@@ -20,7 +19,13 @@ static const task tasks[] = {
     {"SEQ_CLS", "ForSequenceClassification", RS_SEQUENCE_HEAD},
     {"TOKEN_CLS", "ForTokenClassification", RS_TOKEN_HEAD},
     {"QUESTION_ANS", "ForQuestionAnswering", RS_ANSWER_HEAD},
+    {NULL, "ForImageClassification", RS_OTHER_HEAD},
 };
+
+static bool base_has_task(const rs_merger *m, const task *job) {
+    const char *class = rs_config_class(m->base->model.config);
+    return class && rs_ends_with(class, job->class_ending);
+}
 
 static bool is_of_head(const rs_saved_tensor *saved) {
     return rs_is_head_name(saved->name) || (!saved->base_name && saved->is_trained_copy);
@@ -31,7 +36,7 @@ static bool changes_class(const rs_merger *m, const task *job, const rs_saved_te
     rs_head head = rs_config_head(m->base->model.config);
     bool is_known = head != RS_UNNAMED_HEAD && head != RS_NO_HEAD && head != RS_OTHER_HEAD;
     RS_EACH (saved, *list)
-        if (head != job->head && is_of_head(saved) &&
+        if (!base_has_task(m, job) && is_of_head(saved) &&
             (!saved->base_name || (is_known && m->merge->base)))
             return true;
     return false;
@@ -46,7 +51,8 @@ static const task *find_task(const rs_merger *m) {
     const char *type = rs_json_string(rs_json_get(m->config, "task_type"));
     const char *class = type ? NULL : recorded_class(m);
     for (size_t i = 0; i < RS_COUNT(tasks); i++)
-        if (rs_same(tasks[i].type, type) || (class && rs_ends_with(class, tasks[i].class_ending)))
+        if (type ? rs_same(tasks[i].type, type)
+                 : class && rs_ends_with(class, tasks[i].class_ending))
             return &tasks[i];
     return NULL;
 }
@@ -55,15 +61,18 @@ static const task *find_task(const rs_merger *m) {
 static rs_status check_without_task(const rs_merger *m, const rs_saved_tensors *list) {
     const char *class = recorded_class(m);
     RS_EACH (saved, *list) {
-        if (saved->base_name ||
-            !rs_matches_any("score.* classifier.* qa_outputs.*", saved->name, 0))
+        const rs_model *base = &m->replaced->model;
+        size_t old = saved->base_name ? rs_map_get(&base->by_name, saved->base_name) : RS_NONE;
+        if (!rs_matches_any("score.* classifier.* qa_outputs.*", saved->name, 0) ||
+            (old != RS_NONE && rs_shape_equal(&base->params.items[old].shape,
+                                              &m->source->model.params.items[saved->param].shape)))
             continue;
-        return rs_fail(m->err, RS_EUSAGE,
-                       "the job has a new head, '%s', but its config names %s%s; if it computes as "
-                       "a standard class does, give an --adapter-config with the "
-                       "\"task_type\" SEQ_CLS, TOKEN_CLS or QUESTION_ANS",
-                       saved->name, class ? "only the unknown class " : "no task for it",
-                       class ? class : "");
+        return rs_fail(
+            m->err, RS_EUSAGE,
+            "the job has a new head, '%s', but its config names %s%s; if it computes as "
+            "a standard class for text does, give an --adapter-config with the "
+            "\"task_type\" SEQ_CLS, TOKEN_CLS or QUESTION_ANS; otherwise " RS_RESAVE_ADVICE,
+            saved->name, class ? "only the unknown class " : "no task for it", class ? class : "");
     }
     return RS_OK;
 }
@@ -115,10 +124,12 @@ static rs_status enclose_body(rs_merger *m, rs_saved_tensors *list, const char *
 static rs_status fit_body(rs_merger *m, rs_saved_tensors *list, const task *job) {
     rs_head head = rs_config_head(m->base->model.config);
     const char *weight;
+    const char *stored;
     RS_TRY(find_adapted_weight(&weight, m));
     if (!weight || rs_merger_has_module(m, weight))
         return RS_OK;
-    if (head == RS_NO_HEAD && rs_merger_has_module(m, strchr(weight, '.') + 1))
+    RS_TRY(rs_merger_match(&stored, m, strchr(weight, '.') + 1));
+    if (head == RS_NO_HEAD && (stored || rs_merger_has_module(m, strchr(weight, '.') + 1)))
         return enclose_body(m, list, weight);
     if (job->head != RS_ANSWER_HEAD || head == RS_NO_HEAD)
         return RS_OK;
@@ -136,13 +147,26 @@ static bool starts_with_one_of(const json_object *modules, const char *name) {
     return rs_class_list_has(modules, name, strcspn(name, "."));
 }
 
+static const char *irregular_class(const rs_merger *m, const task *job) {
+    const char *type = rs_json_string(rs_json_get(m->base->model.config, "model_type"));
+    for (const char *const *pair = rs_known_task_classes; *pair; pair += 2)
+        if (rs_same(pair[0], type) && strstr(pair[1], job->class_ending))
+            return pair[1];
+    return NULL;
+}
+
 /* Our table has the classes of common models without rules. Language models have one pattern. */
 static rs_status name_class(const char **out, const rs_merger *m, const task *job) {
-    static const char *const endings[] = {"ForCausalLM", "LMHeadModel", "ForSequenceClassification",
-                                          "ForTokenClassification", "Model"};
+    static const char *const endings[] = {"ForCausalLM",
+                                          "WithLMHeadModel",
+                                          "LMHeadModel",
+                                          "ForSequenceClassification",
+                                          "ForTokenClassification",
+                                          "Model"};
     const rs_model *base = &m->base->model;
     const json_object *classes = base->family ? NULL : rs_json_get(m->facts.own, "classes");
     const char *old = rs_config_class(base->config);
+    const char *irregular = irregular_class(m, job);
     size_t count = 0;
     bool has_body = false;
     RS_JSON_EACH (class, classes)
@@ -150,16 +174,19 @@ static rs_status name_class(const char **out, const rs_merger *m, const task *jo
             *out = class.key;
     RS_EACH (param, m->replaced->model.params)
         has_body |= starts_with_one_of(rs_json_get(m->facts.own, "prefixes"), param->name);
-    if (count == 1 && has_body)
+    *out = irregular ? irregular : *out;
+    if ((count == 1 || (count > 1 && irregular)) && has_body)
         return RS_OK;
     const char *ending = NULL;
     for (size_t i = 0; old && !ending && i < RS_COUNT(endings); i++)
         ending = strstr(old, endings[i]);
-    if (classes || !ending || rs_config_head(base->config) == RS_OTHER_HEAD)
+    if (classes || !ending || !job->type || rs_config_head(base->config) == RS_OTHER_HEAD)
         return rs_fail(m->err, RS_EUNSUPPORTED,
                        "the job has put a head for %s on the base, and reshard does not know that "
-                       "class of %s; " ADVICE,
-                       job->type, old ? old : "the model");
+                       "class of %s; " RS_RESAVE_ADVICE,
+                       job->type ? job->type : "images", old ? old : "the model");
+    if (irregular)
+        return RS_OK;
     return rs_arena_printf(out, m->arena, m->err, "%.*s%s", (int)(ending - old), old,
                            job->class_ending);
 }
@@ -198,7 +225,8 @@ static rs_status check_pooler(rs_merger *m, const task *job) {
         if (param->is_dropped || !strstr(param->name, "pooler."))
             continue;
         is_found = true;
-        if (!is_used && strstr(param->name, ".pooler."))
+        /* BEiT's pooler is a norm, which its classifier of images does use. */
+        if (!is_used && strstr(param->name, job->type ? ".pooler." : ".pooler.dense."))
             rs_param_drop(param);
     }
     if (is_found || !is_used || !rs_class_list_has(components, "pooler", strlen("pooler")))
@@ -212,7 +240,7 @@ static rs_status check_pooler(rs_merger *m, const task *job) {
 
 static bool has_row_per_label(const char *name) {
     return rs_same(name, "score.weight") || rs_same(name, "classifier.weight") ||
-           rs_ends_with(name, ".out_proj.weight");
+           rs_same(name, "classifier.1.weight") || rs_ends_with(name, ".out_proj.weight");
 }
 
 /* Gives the rows of the matrix that has one for each label, or 0. */
@@ -255,6 +283,17 @@ static void put_label_names(rs_json_writer *json, uint64_t labels, bool is_by_id
     rs_json_end_object(json);
 }
 
+/* It chooses the loss and the activation of the old head. */
+static rs_status drop_problem_type(rs_merger *m) {
+    rs_json_writer json = {.arena = m->arena};
+    rs_json_begin_object(&json, NULL);
+    RS_JSON_EACH (member, m->replaced->model.config)
+        if (!rs_same(member.key, "problem_type"))
+            rs_json_put_value(&json, member.key, member.value);
+    rs_json_end_object(&json);
+    return rs_json_tree(&m->replaced->model.config, &json, m->err);
+}
+
 static rs_status configure(rs_merger *m, const char *class, uint64_t labels) {
     rs_json_writer json = {.arena = m->arena};
     json_object *changes;
@@ -269,6 +308,7 @@ static rs_status configure(rs_merger *m, const char *class, uint64_t labels) {
     }
     rs_json_end_object(&json);
     RS_TRY(rs_json_tree(&changes, &json, m->err));
+    RS_TRY(drop_problem_type(m));
     RS_JSON_EACH (change, changes)
         RS_TRY(rs_json_replace(&m->replaced->model.config, change.key,
                                json_object_get(change.value), m->arena, m->err));
@@ -297,14 +337,31 @@ rs_status rs_merge_classifier(rs_merger *m, rs_saved_tensors *saved) {
         if (!rs_json_get(m->config, "task_type") && !rs_same(class, recorded_class(m)))
             RS_TRY(check_without_task(m, saved));
         RS_TRY(drop_old_head(m, class));
-    } else if (rs_config_head(m->base->model.config) != job->head || !m->merge->base ||
-               !has_other_labels(m, saved)) {
+    } else if (!base_has_task(m, job) || !m->merge->base || !has_other_labels(m, saved)) {
         return RS_OK;
     }
     RS_TRY(add_head(&labels, m, saved));
     if (labels == 0 && job->head != RS_ANSWER_HEAD)
-        return rs_fail(m->err, RS_EUNSUPPORTED,
-                       "the job has not saved the head of a %s under a known name; " ADVICE, class);
+        return rs_fail(
+            m->err, RS_EUNSUPPORTED,
+            "the job has not saved the head of a %s under a known name; " RS_RESAVE_ADVICE, class);
     RS_TRY(check_pooler(m, job));
+    m->lacks_label_names = labels > 1;
     return configure(m, class, labels ? labels : 2);
+}
+
+rs_status rs_merge_note_unknowns(const rs_model *tuned, const rs_merger *m) {
+    if (m->lacks_label_names)
+        RS_TRY(rs_note(m->merge->notes, m->err,
+                       "the job has not saved its labels' names or problem_type; give its config "
+                       "as --config to keep them"));
+    if (rs_config_head(tuned->config) != RS_SEQUENCE_HEAD ||
+        rs_map_get(&m->replaced->model.by_name, "score.weight") == RS_NONE ||
+        rs_json_get(tuned->config, RS_PAD_ID) ||
+        rs_json_get(rs_merger_text_config(tuned), RS_PAD_ID))
+        return RS_OK;
+    return rs_note_action(m->merge->notes, m->err,
+                          "give the job's config as --config if it has a " RS_PAD_ID
+                          ": no file has one, and the classifier needs it to find the last token "
+                          "of a padded text");
 }

@@ -5,6 +5,7 @@
 #include "averaging.h"
 #include "checkpoint/adapter_config.h"
 #include "checkpoint/model_config.h"
+#include "family/known_names.h"
 #include "family/model_class.h"
 #include "family/wrappers.h"
 #include "store/folder.h"
@@ -44,6 +45,15 @@ uint64_t rs_merger_words(const rs_model *model) {
     int64_t words = 0;
     rs_json_integer(&words, rs_json_get(rs_merger_text_config(model), "vocab_size"));
     return words > 0 ? (uint64_t)words : 0;
+}
+
+bool rs_merger_is_built_on_padding(const rs_model *model) {
+    const char *type = rs_json_string(rs_json_get(model->config, "model_type"));
+    const char *texts = rs_json_string(rs_json_get(rs_merger_text_config(model), "model_type"));
+    for (const char *const *known = rs_known_built_on_padding; *known; known++)
+        if (rs_same(*known, type) || rs_same(*known, texts))
+            return true;
+    return false;
 }
 
 /* ---- A config for a job that has none. ---- */
@@ -107,7 +117,7 @@ static const char not_taken[] =
     "sequence_parallel pretraining_tp fuse_* use_fused_* use_fast_* *flash* *attn_implementation";
 /* NOLINTEND(bugprone-suspicious-missing-comma) */
 
-#define LABELS "id2label label2id num_labels"
+#define LABELS "id2label label2id num_labels problem_type"
 #define LENGTHS "max_position_embeddings n_positions"
 /* Versions of transformers spell RoPE differently, and one spelling overrides another. */
 #define ROPE                                                                                       \
@@ -118,6 +128,7 @@ typedef struct adoption {
     const rs_merger *m;
     bool takes_rope; /* else the base's spelling stays, which its users can load */
     bool takes_labels;
+    bool has_new_labels; /* so what it repeats of the base's labels is no mere copy */
     bool changes_length;
     rs_text keys; /* that were taken */
 } adoption;
@@ -133,6 +144,8 @@ static bool is_taken(const adoption *a, rs_json_member member, const json_object
         (!a->takes_rope && rs_matches_any(ROPE, member.key, 0)) ||
         (!a->takes_labels && rs_matches_any(LABELS, member.key, 0)))
         return false;
+    if (a->has_new_labels && member.value && rs_same(member.key, "problem_type"))
+        return true;
     if (json_object_object_get_ex(base, member.key, &old))
         return !json_object_equal(old, member.value);
     return member.value || rs_matches_any(RS_NULLABLE_SETTINGS, member.key, 0);
@@ -216,6 +229,19 @@ static rs_status check_fit(const rs_model *tuned, const adoption *a) {
     const rs_merger *m = a->m;
     if (rs_config_check_sizes(tuned->config, m->base->model.config, m->err) != RS_OK)
         return rs_wrap(m->err, "the job's config is not of this base");
+    /* The job's config has the same id whether the job set it before or after building the model.
+     */
+    const json_object *jobs = rs_json_get(rs_merger_text_config(tuned), RS_PAD_ID);
+    const json_object *bases = rs_json_get(rs_merger_text_config(&m->base->model), RS_PAD_ID);
+    int64_t ids[2];
+    if (rs_merger_is_built_on_padding(tuned) && rs_json_integer(&ids[0], jobs) &&
+        rs_json_integer(&ids[1], bases) && ids[0] != ids[1])
+        return rs_fail(m->err, RS_EUSAGE,
+                       "the job's " RS_PAD_ID " is %" PRId64 " and the base's %" PRId64
+                       ", and this model counts positions from the one that it was loaded with. If "
+                       "the job set it after loading, as the Trainer does, take it out of the "
+                       "job's config; otherwise put it into the base's",
+                       ids[0], ids[1]);
     RS_EACH (param, tuned->params)
         if (a->changes_length && !param->is_dropped &&
             rs_matches_any("*position_embeddings.weight *embed_positions.weight *wpe.weight",
@@ -227,7 +253,7 @@ static rs_status check_fit(const rs_model *tuned, const adoption *a) {
     return RS_OK;
 }
 
-static rs_status adopt(rs_model *tuned, const rs_merger *m, json_object *config) {
+static rs_status adopt(rs_model *tuned, rs_merger *m, json_object *config) {
     rs_metadata job = {.path = m->source->path, .model.config = config};
     adoption a = {.m = m,
                   .takes_labels = rs_label_count(config) == rs_label_count(tuned->config),
@@ -236,10 +262,12 @@ static rs_status adopt(rs_model *tuned, const rs_merger *m, json_object *config)
     RS_TRY_IN_SCRATCH(scratch,
                       rs_configs_compute_alike(&are_alike, &job, m->base, &scratch, m->err));
     a.takes_rope = !are_alike;
+    a.has_new_labels = rs_label_count(config) != rs_label_count(m->base->model.config);
     RS_TRY(take_all(tuned, &a, config));
     RS_TRY(rs_text_check(&a.keys, m->err));
     if (!a.keys.bytes)
         return RS_OK;
+    m->lacks_label_names &= !a.takes_labels || !rs_json_get(config, "id2label");
     RS_TRY(check_fit(tuned, &a));
     return rs_note(m->merge->notes, m->err, "the config has the job's %s", a.keys.bytes);
 }
@@ -256,7 +284,7 @@ static rs_status read_own(json_object **out, const rs_merger *m, const rs_metada
     return status == RS_ECORRUPT ? RS_OK : status;
 }
 
-rs_status rs_merge_config(rs_model *tuned, const rs_merger *m) {
+rs_status rs_merge_config(rs_model *tuned, rs_merger *m) {
     const rs_metadata *job = m->merge->configured;
     const json_object *before = tuned->config;
     json_object *own;

@@ -2,7 +2,7 @@
  *
  * A job has the names of a running model, and the base those of its files. They differ in their
  * outer modules: the job's class may have another head or none, and transformers 5 moves the parts
- * of a multimodal model as it loads them. */
+ * of a multimodal model as it loads them. It renames some layers then, too. */
 #include "merger.h"
 
 #include "family/adapters.h"
@@ -157,7 +157,7 @@ bool rs_merger_has_module(const rs_merger *m, const char *name) {
     return false;
 }
 
-rs_status rs_merger_match(const char **out, const rs_merger *m, const char *name) {
+static rs_status match_spelling(const char **out, const rs_merger *m, const char *name) {
     const char *dot = strchr(name, '.');
     const char *inner;
     *out = name;
@@ -174,10 +174,31 @@ rs_status rs_merger_match(const char **out, const rs_merger *m, const char *name
     }
     if (index == AMBIGUOUS)
         return rs_fail(m->err, RS_EUSAGE,
-                       "the job's '%s' fits several of the base's tensors; load the base in the "
-                       "job's class, save it, and give that as --base",
+                       "the job's '%s' fits several of the base's tensors; " RS_RESAVE_ADVICE,
                        name);
     *out = index == RS_NONE ? NULL : m->base_names.items[index];
+    return RS_OK;
+}
+
+/* The files of ViT and its like also have their layers in an encoder. */
+static rs_status match_layers(const char **out, const rs_merger *m, const char *name) {
+    const char *enclosed = name;
+    RS_TRY(match_spelling(out, m, name));
+    if (*out || rs_name_has(name, "encoder.", RS_AT_COMPONENT))
+        return RS_OK;
+    RS_TRY(
+        rs_name_rewrite(&enclosed, "layers.", RS_AT_COMPONENT, "encoder.layer.", m->arena, m->err));
+    return enclosed == name ? RS_OK : match_spelling(out, m, enclosed);
+}
+
+rs_status rs_merger_match(const char **out, const rs_merger *m, const char *name) {
+    RS_TRY(match_layers(out, m, name));
+    for (const char *const *pair = rs_known_stored_spellings; *pair && !*out; pair += 2) {
+        const char *stored = name;
+        RS_TRY(rs_name_rewrite(&stored, pair[0], RS_AT_COMPONENT, pair[1], m->arena, m->err));
+        if (stored != name)
+            RS_TRY(match_layers(out, m, stored));
+    }
     return RS_OK;
 }
 
@@ -189,9 +210,8 @@ rs_status rs_merger_find(size_t *out, const rs_merger *m, const char *name) {
     if (*out != RS_NONE && !rs_param_is_absent(&model->params.items[*out]))
         return RS_OK;
     return rs_fail(m->err, RS_EUSAGE,
-                   "the base has no tensor named like the job's '%s'. If it is the right model, "
-                   "load it in the job's class, save it with save_original_format=False, and give "
-                   "that as --base",
+                   "the base has no tensor named like the job's '%s'. If it is the right "
+                   "model, " RS_RESAVE_ADVICE,
                    name);
 }
 

@@ -7,6 +7,10 @@
 #include "tensor/combine.h"
 
 #define RS_TIES "tie_word_embeddings"
+#define RS_PAD_ID "pad_token_id"
+#define RS_RESAVE_ADVICE                                                                           \
+    "load the base in the job's class, save it with save_original_format=False, and give that as " \
+    "--base"
 #define RS_HEAD "lm_head.weight"
 #define RS_TOKENIZER_CONFIG "tokenizer_config.json"
 
@@ -28,6 +32,7 @@ typedef struct rs_merger {
     const char *unstored_head;
     const char *unstored_bias; /* likewise, that head's second name for a stored bias */
     bool has_untied;
+    bool lacks_label_names; /* of a new head, until a config of the job's gives them */
     size_t adapter_count;
     rs_arena *arena;
     rs_error *err;
@@ -55,6 +60,8 @@ rs_status rs_merger_add(size_t *index, rs_merger *m, rs_param param);
 
 /* ---- merge_config.c ---- */
 
+/* Whether a model's positions depend on the pad_token_id that it is built with. */
+bool rs_merger_is_built_on_padding(const rs_model *model);
 /* A model's vocab_size, or 0. */
 uint64_t rs_merger_words(const rs_model *model);
 /* The part of a model's config that describes its language model. */
@@ -107,9 +114,11 @@ rs_status rs_merge_tokens(rs_metadata *tuned, rs_merger *m);
 rs_status rs_merge_files(rs_metadata *tuned, const rs_metadata *job, const rs_merge *merge,
                          rs_error *err);
 /* merge_config.c: gives it the settings in which the job's config differs from the base's. */
-rs_status rs_merge_config(rs_model *tuned, const rs_merger *m);
+rs_status rs_merge_config(rs_model *tuned, rs_merger *m);
 /* merge_tokenizer.c: gives its configs the special tokens of the job's tokenizer. Refuses a
  * tokenizer with new tokens that the embedding has no rows for. */
 rs_status rs_merge_tokenizer(rs_metadata *tuned, const rs_merger *m, rs_arena *scratch);
+/* merge_classifier.c: tells what a classifier's config lacks, because no file of the job has it. */
+rs_status rs_merge_note_unknowns(const rs_model *tuned, const rs_merger *m);
 
 #endif

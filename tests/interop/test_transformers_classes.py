@@ -1,10 +1,11 @@
 """The tables of classes agree with transformers, and refuse none of its own models."""
 
 import json
+import re
 from pathlib import Path
 
 from support import slow
-from support.program import reshard
+from support.program import PROGRAM, reshard
 
 SCRIPT = Path(__file__).with_name("transformers_classes.py")
 DATA = Path(__file__).parents[2] / "formats/family/data"
@@ -30,3 +31,15 @@ def test_ordinary_models_are_exported(python, tmp_path):
     assert len(states) > 80
     for state in states:
         reshard("convert", state, tmp_path / "out", "--to", "hf", "--dry-run")
+
+
+@slow
+def test_a_merged_classifier_has_the_class_that_transformers_loads(python, tmp_path):
+    said = python("torch", SCRIPT.with_name("peft_classes.py"), PROGRAM, tmp_path)
+    found = json.loads(said.splitlines()[-1])
+    assert found["wrong"] == []
+    assert len(found["right"]) > 150
+    # MPNet and TIPS have the id as a constant, and the others have no text.
+    exempt = re.compile("mpnet|vision|audio|hifigan|tipsv2|pp_doclayout|Evolla")
+    listed = json.loads((DATA / "names.json").read_text())["built_on_padding"]
+    assert sorted(kind for kind in found["padded"] if not exempt.search(kind)) == listed

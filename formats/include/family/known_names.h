@@ -18,6 +18,12 @@ extern const char *const rs_known_replaced_layers[];
 extern const char *const rs_known_tuning[];
 /* Prefixes of the heads of transformers' classes. */
 extern const char *const rs_known_heads[];
+/* Pairs of a model_type and its class for a task, where its other classes' names do not show it. */
+extern const char *const rs_known_task_classes[];
+/* Pairs of components of a running model, and what transformers renames to them as it loads. */
+extern const char *const rs_known_stored_spellings[];
+/* The model_types that take pad_token_id as they are built, to count positions from it. */
+extern const char *const rs_known_built_on_padding[];
 /* Endings of the packed values, scales and offsets of fp8, GPTQ, AWQ, bitsandbytes,
  * compressed-tensors, MXFP4, HQQ, quanto and PaddleNLP. */
 extern const char *const rs_known_quantised[];
