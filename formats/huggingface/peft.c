@@ -46,10 +46,15 @@ static rs_status leave_out_base(rs_plan *target, const json_object *config, rs_e
 static const struct {
     const char *sign;
     const char *holder;
+    bool keeps_outer; /* a tensor that is not yet in the holder stays where it is */
 } wrappers[] = {
-    {".lora_", "base_layer"},
-    {"." RS_TOKEN_ROWS, RS_TOKEN_ADAPTER "base_layer"},
-    {".modules_to_save.", "original_module"},
+    {".lora_", "base_layer", false},
+    {"." RS_TOKEN_ROWS, RS_TOKEN_ADAPTER "base_layer", false},
+    {".modules_to_save.", "original_module", false},
+    /* Without an adapter's name, as in PEFT's file after a resize. That also has the trained copy
+     * under the layer's own name, and loads it from there. */
+    {".modules_to_save.weight", "original_module", true},
+    {".modules_to_save.bias", "original_module", true},
 };
 
 static rs_status note_wrapper(rs_map *wrapped, const char *name, rs_arena *arena, rs_error *err) {
@@ -66,12 +71,14 @@ static rs_status note_wrapper(rs_map *wrapped, const char *name, rs_arena *arena
 
 static rs_status name_shard(rs_shard *shard, const rs_map *wrapped, rs_arena *arena,
                             rs_error *err) {
-    const char *name = shard->name;
-    const char *leaf = strrchr(name, '.');
+    const char *name;
     const char *layer;
+    RS_TRY(rs_plain_name(&name, shard->name, arena, err));
+    const char *leaf = strrchr(name, '.');
     RS_TRY(rs_arena_printf(&layer, arena, err, "%.*s", leaf ? (int)(leaf - name) : 0, name));
     size_t wrapper = rs_map_get(wrapped, layer);
-    if (!rs_is_tuning_name(name) && wrapper != RS_NONE)
+    if (!rs_is_tuning_name(name) && wrapper != RS_NONE &&
+        (!wrappers[wrapper].keeps_outer || strstr(shard->name, wrappers[wrapper].holder)))
         RS_TRY(
             rs_arena_printf(&name, arena, err, "%s.%s%s", layer, wrappers[wrapper].holder, leaf));
     return rs_adapter_saved_name(&shard->name, name, arena, err);
@@ -86,8 +93,9 @@ static rs_status name_shards(rs_plan *target, rs_error *err) {
     RS_EACH (shard, layout->shards) {
         if (rs_param_is_absent(rs_shard_param(shard, &metadata->model)))
             continue;
-        RS_TRY(rs_plain_name(&shard->name, shard->name, metadata->arena, err));
-        RS_TRY(note_wrapper(&wrapped, shard->name, target->scratch, err));
+        const char *name;
+        RS_TRY(rs_plain_name(&name, shard->name, target->scratch, err));
+        RS_TRY(note_wrapper(&wrapped, name, target->scratch, err));
         layout->shards.items[kept++] = *shard;
     }
     layout->shards.count = kept;
