@@ -143,7 +143,7 @@ static rs_status check_rows(const rs_merger *m, const rs_names *tokens, rs_arena
 typedef struct configs {
     json_object *text;       /* the part of the model's that describes its language model */
     json_object *generation; /* or NULL */
-    bool has_new_stop;
+    bool needs_file;         /* for `generation`, which the model's config no longer implies */
 } configs;
 
 /* -1 if the tokenizer has no such token, or the embedding has no row for it. */
@@ -174,17 +174,37 @@ static rs_status set_id(json_object **config, const rs_merger *m, const char *ke
     return rs_json_replace(config, key, json_object_get(list), m->arena, m->err);
 }
 
+/* A class may take an id as it is built, which is before the Trainer changes it: RoBERTa counts
+ * positions from the padding, and CLIP pools at the EOS. So an id changes only where it is known to
+ * be read later, as by generation and by a classifier that looks for a text's last token. */
+static bool may_change(const configs *c, const rs_model *model, const char *key) {
+    const char *class = rs_config_class(model->config);
+    bool is_padding = rs_same(key, RS_PAD_ID);
+    if (is_padding && rs_merger_is_built_on_padding(model))
+        return false;
+    return model->family || !rs_json_get(c->text, key) ||
+           rs_config_head(model->config) == RS_SEQUENCE_HEAD ||
+           (!is_padding && (c->generation || (class && rs_ends_with(class, "Generation"))));
+}
+
 /* The tokens that ended a text before still do. */
-static rs_status align(configs *c, const rs_merger *m, const char *key, int64_t id) {
+static rs_status align(configs *c, const rs_merger *m, const rs_model *model, const char *key,
+                       int64_t id) {
     const json_object *old = rs_json_get(c->text, key);
     bool is_stop = rs_same(key, "eos_token_id");
+    bool keeps_models = !may_change(c, model, key);
     if (id < 0 ||
         (has_id(old, id) && (!c->generation || has_id(rs_json_get(c->generation, key), id))))
         return RS_OK;
-    c->has_new_stop |= is_stop;
-    RS_TRY(set_id(&c->text, m, key, id, is_stop && json_object_is_type(old, json_type_array)));
+    c->needs_file |= is_stop || keeps_models;
     if (c->generation)
         RS_TRY(set_id(&c->generation, m, key, id, is_stop));
+    if (keeps_models && !has_id(old, id))
+        return rs_note(m->merge->notes, m->err,
+                       "config.json keeps its %s, with which the job's model was built, though "
+                       "the job's tokenizer has %" PRId64,
+                       key, id);
+    RS_TRY(set_id(&c->text, m, key, id, is_stop && json_object_is_type(old, json_type_array)));
     return rs_note(m->merge->notes, m->err, "%s is %" PRId64 ", as the job's tokenizer has it", key,
                    id);
 }
@@ -215,9 +235,8 @@ static rs_status attach_generation_config(rs_metadata *tuned, const rs_merger *m
 }
 
 static rs_status align_all(rs_metadata *tuned, const rs_merger *m, const rs_names *tokens) {
-    static const char *const keys[][2] = {{"eos_token", "eos_token_id"},
-                                          {"bos_token", "bos_token_id"},
-                                          {"pad_token", "pad_token_id"}};
+    static const char *const keys[][2] = {
+        {"eos_token", "eos_token_id"}, {"bos_token", "bos_token_id"}, {"pad_token", RS_PAD_ID}};
     rs_model *model = &tuned->model;
     configs c = {.text = (json_object *)rs_merger_text_config(model)};
     json_object *settings;
@@ -233,10 +252,10 @@ static rs_status align_all(rs_metadata *tuned, const rs_merger *m, const rs_name
     for (size_t i = 0; i < RS_COUNT(keys); i++) {
         const json_object *token = rs_json_get(older, keys[i][0]);
         token = token ? token : rs_json_get(settings, keys[i][0]);
-        RS_TRY(align(&c, m, keys[i][1], id_of(m, tokens, token)));
+        RS_TRY(align(&c, m, model, keys[i][1], id_of(m, tokens, token)));
     }
     RS_TRY(rs_merger_replace_text_config(model, c.text, m));
-    bool is_needed = stored ? c.generation != stored : c.generation && c.has_new_stop;
+    bool is_needed = stored ? c.generation != stored : c.generation && c.needs_file;
     return is_needed ? attach_generation_config(tuned, m, c.generation) : RS_OK;
 }
 

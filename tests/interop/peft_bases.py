@@ -41,6 +41,9 @@ for side in ("encoder", "decoder"):
 MARIAN = BART | {"pad_token_id": 0, "decoder_start_token_id": 0}
 MODERN = SIZES | {"cls_token_id": 1, "sep_token_id": 2}
 LABELS, TOKENS, ANSWERS = "SequenceClassification", "TokenClassification", "QuestionAnswering"
+IMAGES = "ImageClassification"
+SWIN = {"embed_dim": 8, "depths": [1, 1], "num_heads": [2, 2], "image_size": 28, "window_size": 2}
+STAGES = {"hidden_sizes": [8, 12], "depths": [1, 1], "num_stages": 2, "embedding_size": 8}
 TASKS = {LABELS: "SEQ_CLS", TOKENS: "TOKEN_CLS", ANSWERS: "QUESTION_ANS"}
 ADAPTERS = "adapter_model.safetensors"
 BOTH = ["embed_tokens", "lm_head"]
@@ -72,6 +75,7 @@ def training(**tokens):
 
 
 UNTYPED, QUERY = {"task_type": None}, adapting("query")
+LOOKING = saving("classifier")
 ADDED = training(embed_tokens=[51, 4, 50])
 CASES = {
     "grown": Case("llama", TEXT, words=57),
@@ -137,6 +141,19 @@ CASES = {
     "bare llama classifier": Case("llama", TEXT, base="", job=LABELS),
     "bare gpt2 classifier": Case("gpt2", GPT2, base="", job=LABELS),
     "bare bloom classifier": Case("bloom", SIZES, base="", job=LABELS),
+    "gemma3 classifier": Case("gemma3_text", TEXT, job=LABELS),
+    "vit, other labels": Case("vit", VISION, LOOKING | {"bias": "all"}, IMAGES, IMAGES),
+    "vit": Case("vit", VISION, LOOKING, IMAGES),
+    **{
+        f"bare {name}": Case(name, sizes, LOOKING | lora, "", IMAGES)
+        for name, sizes, lora in [
+            *[(name, VISION, adapting("q_proj", "v_proj")) for name in ("vit", "deit", "beit")],
+            ("dinov2", VISION, {}),
+            ("swin", SWIN, {}),
+            ("convnext", STAGES, {}),
+            ("resnet", STAGES, adapting("convolution")),
+        ]
+    },
     "bart, grown": Case("bart", BART, adapting("q_proj"), "Seq2SeqLM", words=57),
     "bart, shrunk": Case("bart", BART, adapting("q_proj"), "Seq2SeqLM", words=43),
     "marian, grown": Case("marian", MARIAN, adapting("q_proj"), "Seq2SeqLM", words=57),
@@ -209,7 +226,7 @@ def tune(case, folder):
         if name.endswith("bias"):
             torch.nn.init.normal_(tensor, std=0.1)
     base.save_pretrained(folder / "base")
-    labels = {"num_labels": 3} if case.job in (LABELS, TOKENS) else {}
+    labels = {"num_labels": 3} if case.job in (LABELS, TOKENS, IMAGES) else {}
     model = auto_class(case.base if case.job is None else case.job).from_pretrained(
         folder / "base", ignore_mismatched_sizes=True, **labels
     )
@@ -242,6 +259,8 @@ def faults_of(case, folder):
         faults.append("the tie")
 
     inputs = {"input_ids": torch.tensor([[3, 4, 7, 5, 9, 40]])}
+    if IMAGES in (case.base, case.job):
+        inputs = {"pixel_values": torch.randn(1, 3, 28, 28)}
     if config.get("is_encoder_decoder"):
         inputs["decoder_input_ids"] = inputs["input_ids"]
     if not torch.allclose(ours(**inputs)[0], job(**inputs)[0], atol=1e-5):

@@ -281,6 +281,23 @@ def test_a_trained_copy_wins_over_the_original_that_is_saved_beside_it(tmp_path)
     assert as_stored(arrays_of(merge(tmp_path))) == tuned(base) | as_stored({HEAD: trained})
 
 
+@pytest.mark.parametrize("has_config", [False, True])
+def test_a_trainers_resized_copies_keep_their_names_in_pefts_folder(tmp_path, has_config):
+    saved = {
+        f"{layer}.{part}weight": numbers(WORDS + 1, HIDDEN, seed=len(layer) + ("original" in part))
+        for layer in ("model.embed_tokens", "lm_head")
+        for part in ("", "original_module.", "modules_to_save.")
+    }
+    folder = job(tmp_path / "job", saved=saved, modules_to_save=["embed_tokens", "lm_head"])
+    for name in ("optimizer.pt", "scheduler.pt", "trainer_state.json"):
+        shutil.copy(DATA / "peft/plain/checkpoint-3" / name, folder)
+    if has_config:
+        configure(folder, LLAMA | {"vocab_size": WORDS + 1})
+    out = convert(folder, tmp_path / "out", "--to", "peft", "--weights-only", "--verify")
+    file = "adapter_model.safetensors"
+    assert hub.stored_in(out / file) == hub.stored_in(folder / file)
+
+
 def test_a_vocabulary_that_is_saved_in_part_is_refused(tmp_path):
     llama(tmp_path / "base", tie_word_embeddings=False)
     job(tmp_path / "job", saved={EMBEDDING: numbers(WORDS + 3, HIDDEN)})
@@ -387,7 +404,18 @@ def test_the_class_of_a_head_is_not_guessed(tmp_path, kind):
     job(tmp_path / "job", saved=SCORE, task_type=None, auto_mapping=mapping)
     message = merge_refusal(tmp_path)
     assert '"task_type" SEQ_CLS' in message
+    assert "save_original_format=False" in message
     assert (kind or "no task") in message
+
+
+def test_a_norm_may_have_its_older_names_in_the_base(tmp_path):
+    norm = {"LayerNorm.gamma": numbers(HIDDEN), "LayerNorm.beta": numbers(HIDDEN)}
+    weights = norm | {"dense.weight": numbers(HIDDEN, HIDDEN)}
+    hub.save(tmp_path / "base", as_stored(weights), {"model_type": "own"})
+    job(tmp_path / "job", ["dense"], {"LayerNorm.bias": numbers(HIDDEN, seed=1)}, bias="all")
+    wanted = tuned(tmp_path / "base", ["dense"])
+    wanted |= as_stored({"LayerNorm.beta": numbers(HIDDEN, seed=1)})
+    assert as_stored(arrays_of(merge(tmp_path))) == wanted
 
 
 def test_a_classifier_without_its_pooler_is_refused(tmp_path):
@@ -508,6 +536,21 @@ def test_labels_get_the_jobs_names_if_it_has_one_for_each(tmp_path, names):
     assert config.get("id2label") == (labels["id2label"] if len(names) == 3 else None)
 
 
+@pytest.mark.parametrize("kind", [None, "multi_label_classification", "regression"])
+def test_a_new_head_has_its_jobs_problem_type_or_none(tmp_path, kind):
+    config = LLAMA | {"architectures": ["LlamaForSequenceClassification"], "pad_token_id": None}
+    config |= {"problem_type": "multi_label_classification"}
+    llama(tmp_path / "base", **config)
+    folder = job(tmp_path / "job", saved={"score.weight": numbers(3, HIDDEN)}, task_type="SEQ_CLS")
+    if kind:
+        own = {"id2label": dict(enumerate("abc")), "problem_type": kind, "pad_token_id": 1}
+        configure(folder, config | own)
+    run = reshard("convert", folder, tmp_path / "out", "--to", "hf", "--base", tmp_path / "base")
+    assert hub.config_of(tmp_path / "out").get("problem_type") == kind
+    said = " ".join((run.stdout + run.stderr).split())
+    assert ("its labels' names" in said, "if it has a pad_token_id" in said) == (not kind,) * 2
+
+
 # ---- Tokenizers. ----
 
 
@@ -539,6 +582,37 @@ def test_both_configs_get_the_jobs_special_tokens(tmp_path, eos, generation, wan
     out = merge(tmp_path)
     assert hub.config_of(out) == hub.config_of(base) | ids(1, wanted, 5)
     assert json.loads((out / "generation_config.json").read_text()) == ids(1, stops, 5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "head", "bases", "wanted", "generated"),
+    [
+        ("roberta", "ForSequenceClassification", ids(0, 2, 1), ids(0, 7, 1), None),
+        ("xlm-roberta", "ForMaskedLM", ids(0, 2, None), ids(0, 2, None), None),
+        ("own", "Model", ids(0, 2, 1), ids(0, 2, 1), None),
+        ("own", "ForCausalLM", ids(0, 7, 1), ids(0, 7, 1), ids(0, 7, 5)),
+        ("own", "ForCausalLM", ids(0, 7, None), ids(0, 7, 5), None),
+        ("own", "ForSequenceClassification", ids(0, 7, 1), ids(0, 7, 5), None),
+    ],
+)
+def test_an_id_that_a_model_may_be_built_on_stays(tmp_path, kind, head, bases, wanted, generated):
+    layers = ["encoder.layer.0.attention.self.query"]
+    stored = as_stored({f"{layers[0]}.weight": numbers(HIDDEN, HIDDEN)})
+    stored |= as_stored({"classifier.weight": numbers(2, HIDDEN)} if "Sequence" in head else {})
+    config = {"model_type": kind, "architectures": ["Own" + head]}
+    hub.save(tmp_path / "base", stored, config | bases)
+    tokenizer(job(tmp_path / "job", layers), eos_token="<7>", pad_token="<5>")
+    out = merge(tmp_path)
+    assert {key: hub.config_of(out)[key] for key in wanted} == wanted
+    generation = out / "generation_config.json"
+    assert (json.loads(generation.read_text()) if generation.exists() else None) == generated
+
+
+def test_a_config_does_not_tell_which_padding_the_positions_had(tmp_path):
+    layers = ["encoder.layer.0.attention.self.query"]
+    base = without_rules(tmp_path / "base", layers, model_type="roberta", pad_token_id=1)
+    configure(job(tmp_path / "job", layers), hub.config_of(base) | {"pad_token_id": 2})
+    assert "pad_token_id is 2 and the base's 1" in merge_refusal(tmp_path)
 
 
 def test_a_tokenizer_of_sentencepiece_lists_its_special_tokens(tmp_path):
