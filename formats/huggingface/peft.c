@@ -8,6 +8,7 @@
 #include "family/names.h"
 #include "family/wrappers.h"
 #include "pickled.h"
+#include "store/folder.h"
 #include "weights.h"
 
 #define NAME "peft"
@@ -31,14 +32,66 @@ static rs_status read_folder(rs_source *source, rs_error *err) {
 
 /* ---- The tensors. ---- */
 
-/* Of a checkpoint that holds its base model, only what the job has trained is written. */
+static uint64_t configured_words(const json_object *config) {
+    const json_object *text = rs_json_get(config, "text_config");
+    int64_t words = 0;
+    rs_json_integer(&words, rs_json_get(text ? text : config, "vocab_size"));
+    return words > 0 ? (uint64_t)words : 0;
+}
+
+/* The tensors know better than the config, which may be the base's. */
+static uint64_t jobs_words(const rs_model *job) {
+    RS_EACH (param, job->params)
+        if (!rs_param_is_absent(param) && !rs_is_tuning_name(param->name) &&
+            (param->is_vocabulary || rs_matches_any("*embed_tokens*.weight", param->name, 0)))
+            return rs_shape_rows(&param->shape);
+    return configured_words(job->config);
+}
+
+/* The vocabulary of the base that the adapters name, or 0 unless that is a folder here. */
+static rs_status read_bases_words(uint64_t *out, const rs_plan *target, const json_object *config,
+                                  rs_error *err) {
+    const char *path = rs_json_string(rs_json_get(config, "base_model_name_or_path"));
+    json_object *bases;
+    rs_file *file;
+    *out = 0;
+    if (!path || !path[0] || rs_path_is_bucket(path) || target->source->files.count == 0)
+        return RS_OK;
+    RS_TRY(rs_path_join(&path, path, "config.json", target->scratch, err));
+    if (rs_file_open(&file, target->source->files.items[0]->disk, path, err) == RS_OK &&
+        rs_json_load(&bases, file, target->scratch, err) == RS_OK)
+        *out = configured_words(bases);
+    return RS_OK;
+}
+
+/* Of a checkpoint that holds its base model, only what the job has trained is written; and as PEFT
+ * does, a resized embedding and head, whose new rows the base lacks. */
 static rs_status leave_out_base(rs_plan *target, const json_object *config, rs_error *err) {
     const rs_model *source = &target->source->model;
+    uint64_t words = jobs_words(source);
+    uint64_t bases_words;
     if (rs_model_lacks_base(source))
         return RS_OK;
-    RS_EACH (param, source->params)
-        if (!rs_is_tuning_name(param->name) && !rs_adapter_job_trains(config, param))
+    RS_TRY(read_bases_words(&bases_words, target, config, err));
+    bool is_resized = words > 0 && bases_words > 0 && words != bases_words;
+    RS_EACH (param, source->params) {
+        bool has_new_rows = is_resized && (param->is_vocabulary || param->is_opaque) &&
+                            rs_shape_rows(&param->shape) == words;
+        if (!has_new_rows && !rs_is_tuning_name(param->name) &&
+            !rs_adapter_job_trains(config, param))
             rs_param_drop(&target->metadata.model.params.items[param - source->params.items]);
+    }
+    if (is_resized)
+        return rs_note_action(&target->report.notes, err,
+                              "resize the base from %" PRIu64 " to %" PRIu64
+                              " tokens before loading the adapters, which bring the job's rows",
+                              bases_words, words);
+    if (words > 0 && bases_words == 0)
+        return rs_note(&target->report.notes, err,
+                       "the base model stays behind, and is taken to have the job's %" PRIu64
+                       " tokens; if the job resized it, \"base_model_name_or_path\" must name its "
+                       "folder",
+                       words);
     return rs_note(&target->report.notes, err, "the base model stays behind");
 }
 

@@ -257,12 +257,12 @@ static bool has_dropped_tensors(const rs_metadata *metadata) {
     return false;
 }
 
-/* Whether PEFT's copy of the head is a parameter by itself. A state that records no ties, as DCP's,
- * has it so even if the job shared it with the embedding. */
+/* Whether PEFT's copy of a module, such as the head or the embedding, is a parameter by itself. A
+ * state that records no ties, as DCP's, has it so even if the job shared one copy between them. */
 static bool has_own_head(const rs_model *model) {
     RS_EACH (param, model->params)
         if (!param->is_dropped && param->aliases.count == 0 &&
-            rs_name_has(param->name, "lm_head." RS_SAVED_MODULE, RS_AT_COMPONENT))
+            rs_name_has(param->name, RS_SAVED_MODULE, RS_AT_COMPONENT))
             return true;
     return false;
 }

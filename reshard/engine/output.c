@@ -272,6 +272,9 @@ static rs_status read_back(rs_conversion *c, rs_commit *commit, const rs_resourc
     uint64_t found;
     rs_open_options options = *c->verify_with;
     options.ignores_family = is_computed_without_rules(c);
+    /* A folder of adapters may have frozen originals that no rule names. */
+    options.lacks_base = rs_format_can(c->format, RS_WEIGHTS_ONLY) &&
+                         rs_model_is_tuned(&target->model) && target->model.family;
     RS_TRY(rs_commit_stage(&path, commit, err));
     RS_TRY(rs_fingerprint(&expected, NULL, c->source, &target->model, c->policy, resources, err));
     if (rs_metadata_open(&written, path, &options, commit->disk, target->arena, err) != RS_OK ||

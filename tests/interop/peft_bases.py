@@ -202,7 +202,14 @@ CASES = {
     ),
 }
 
-STATES = {x: CASES[x] for x in ("grown, trained as one", "grown, one trained", "tokens, grown")}
+GROWN = (
+    "grown",
+    "grown, tied",
+    "grown, tied, adapted",
+    "grown, trained as one",
+    "grown, one trained",
+)
+STATES = {x: CASES[x] for x in (*GROWN, "tokens, grown")}
 STATES |= {
     "other tokens of both, tied": CASES["other tokens of both, tied"],
     "trained as one": Case("llama", TIED, saving("embed_tokens", ensure_weight_tying=True)),
@@ -288,7 +295,7 @@ def faults_of_state(case, folder):
     auto, faults = auto_class(case.job or case.base), []
     targets = {"based": ["--to", "hf", "--base", folder / "base"]}
     targets |= {} if case.job else {"merged": ["--to", "hf"]}
-    targets |= {} if case.words else {"adapters": ["--to", "peft"]}
+    targets |= {} if case.job else {"adapters": ["--to", "peft"]}
     for source, (target, flags) in product(["state.pt", "dcp"], targets.items()):
         out = folder / f"{target} from {source}"
         command = [program, "convert", folder / source, out, *flags, "--verify"]
@@ -298,8 +305,13 @@ def faults_of_state(case, folder):
             faults.append(f"no {out.name}")
             continue
         if target == "adapters":
-            ours = PeftModel.from_pretrained(auto.from_pretrained(folder / "base"), out)
+            base = auto.from_pretrained(folder / "base")
+            base.resize_token_embeddings(case.words or None, mean_resizing=False)
+            ours = PeftModel.from_pretrained(base, out)
             got, wanted = (load_file(x / ADAPTERS) for x in (out, folder / "job"))
+            if case.words:  # PEFT then saves a trained copy twice, and may leave out a tied head
+                wanted = {x: wanted[x] for x in wanted if ".modules_to_save." not in x}
+                got = {x: got[x] for x in got if x in wanted or "lm_head" not in x}
             if got.keys() != wanted.keys() or not all(got[x].equal(wanted[x]) for x in got):
                 faults.append(f"the tensors of {out.name}")
         else:
