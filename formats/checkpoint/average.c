@@ -141,6 +141,7 @@ rs_status rs_average_sources(const rs_metadata **out, const rs_checkpoints *sour
     terms all;
     const rs_param *integers = NULL;
     RS_TRY(check_sources(sources, err));
+    RS_TRY(rs_note_ema_left(first, notes, err));
     RS_TRY_IN_SCRATCH(scratch, rs_average_check_configs(sources, notes, &scratch, err));
     RS_TRY(rs_metadata_derive(&mean, first, first->arena, err));
     RS_TRY(list_terms(&all, sources, factors, mean->arena, err));
@@ -172,6 +173,19 @@ rs_status rs_average_sources(const rs_metadata **out, const rs_checkpoints *sour
 
 /* ---- Moving averages. ---- */
 
+rs_status rs_note_ema_left(const rs_metadata *source, rs_notes *notes, rs_error *err) {
+    int slot = rs_model_find_slot(&source->model, RS_EMA);
+    size_t averages = 0;
+    RS_EACH (param, source->model.params)
+        averages += slot >= 0 && rs_param_has_tensor(param, slot);
+    if (averages == 0)
+        return RS_OK;
+    return rs_note_action(notes, err,
+                          "give --ema if you want the moving average (EMA) of %zu weight(s): it "
+                          "stays behind, and the trained weights are taken",
+                          averages);
+}
+
 rs_status rs_take_ema(const rs_metadata **source, rs_notes *notes, rs_error *err) {
     const rs_metadata *from = *source;
     const rs_extra_state *unread = rs_metadata_state(from, RS_EMA);
@@ -188,6 +202,7 @@ rs_status rs_take_ema(const rs_metadata **source, rs_notes *notes, rs_error *err
             continue;
         }
         RS_TRY(copy_to_weight(param, input, from->arena, err));
+        param->slots[slot] = (rs_slot){0}; /* so that no plan reports it as left behind */
         taken++;
     }
     if (taken == 0)

@@ -1,5 +1,5 @@
 /* Orders Lightning's saves by the steps that they record, and tells two runs in one folder apart by
- * what its checkpoint callbacks record. */
+ * what its checkpoint callbacks record and by the files' times. */
 #include "container/tools.h"
 #include "container/torch_save.h"
 #include "run_folder_saves.h"
@@ -12,6 +12,8 @@
 typedef struct lightning_save {
     rs_run_entry entry;
     bool is_opened;
+    bool is_in_doubt; /* not wanted, but it may be of a later run with fewer steps */
+    struct timespec modified;
     /* The rest is known only of a readable file, and not of a sharded save's folder. */
     bool has_digest;
     uint32_t digest; /* of the weights */
@@ -134,10 +136,18 @@ static bool has_name(const rs_names *names, const char *wanted, bool or_alike) {
     return false;
 }
 
-/* Whether the callbacks that wrote the newest save show that they did not write this one. */
+/* Whether the newest save may be a file such as pretrained.ckpt, brought from another folder. */
+static bool may_be_brought(const lightning_save *newest, const lightning_save *save) {
+    int64_t step;
+    return save->dirpath && !rs_same(save->dirpath, newest->dirpath) &&
+           !rs_matches_any(RS_OWN_SAVES, newest->entry.name, 0) &&
+           !rs_save_labelled_step(&step, newest->entry.name);
+}
+
+/* Whether the callbacks that wrote the newest save do not know this one. They also forget the file
+ * that their run resumed from, which they never delete. */
 static bool is_stranger(const lightning_save *save, const lightning_save *newest) {
     const char *name = save->entry.name;
-    int64_t step;
     if (has_name(&newest->kept, name, false))
         return false;
     if (has_name(&save->kept, name, false) && has_name(&newest->kept, name, true))
@@ -145,18 +155,13 @@ static bool is_stranger(const lightning_save *save, const lightning_save *newest
     if (has_name(&save->written, name, true) && newest->written.count > 0 &&
         !has_name(&newest->written, name, true))
         return true;
-    /* A file such as pretrained.ckpt was brought here from another folder. */
-    return save->dirpath && !rs_same(save->dirpath, newest->dirpath) &&
-           !rs_matches_any(RS_OWN_SAVES, newest->entry.name, 0) &&
-           !has_name(&newest->written, newest->entry.name, true) &&
-           !rs_save_labelled_step(&step, newest->entry.name);
+    return may_be_brought(newest, save) && !has_name(&newest->written, newest->entry.name, true);
 }
 
 /* The first save with the highest -vN, which Lightning adds to a name that is taken. NULL if none
  * has one. */
-static const lightning_save *find_last_version(const lightning_saves *saves,
-                                               const rs_names *ignored) {
-    const lightning_save *latest = NULL;
+static lightning_save *find_last_version(const lightning_saves *saves, const rs_names *ignored) {
+    lightning_save *latest = NULL;
     int64_t highest = 0;
     RS_EACH (save, *saves) {
         int64_t version = rs_save_version(save->entry.name);
@@ -179,11 +184,15 @@ static rs_status refuse_other_run(const lightning_save *save, const lightning_sa
 /* A second run in the folder may have fewer steps than the first. The saves from step `oldest` on
  * are its own if it reached the highest step, and if each earlier run's last.ckpt lies before them.
  * The versions that one callback keeps with save_top_k are no sign of a second run. */
-static rs_status check_versions(const lightning_saves *saves, const lightning_save *newest,
+static rs_status check_versions(lightning_saves *saves, const lightning_save *newest,
                                 const rs_run_entry *oldest, rs_error *err) {
-    const lightning_save *latest = find_last_version(saves, &newest->kept);
+    lightning_save *latest = find_last_version(saves, &newest->kept);
     if (!latest)
         return RS_OK;
+    if (latest->entry.step < oldest->step && !is_last(latest)) {
+        latest->is_in_doubt = true;
+        return RS_OK;
+    }
     if (latest->entry.step < newest->entry.step)
         return refuse_other_run(latest, newest, err);
     RS_EACH (save, *saves)
@@ -193,8 +202,54 @@ static rs_status check_versions(const lightning_saves *saves, const lightning_sa
     return RS_OK;
 }
 
-/* An earlier run's saves may lie before step `oldest`, if a -vN shows which run came later. */
-static rs_status check_one_run(const lightning_saves *saves, const rs_run_entry *oldest,
+static bool is_before(const lightning_save *a, const lightning_save *b) {
+    return a->modified.tv_sec != b->modified.tv_sec ? a->modified.tv_sec < b->modified.tv_sec
+                                                    : a->modified.tv_nsec < b->modified.tv_nsec;
+}
+
+/* Whether the saves from step `oldest` on were written after all others. A copy has new times,
+ * which tell nothing: it shows by equal times, or by a -vN that is older than the name that was
+ * taken. */
+static bool times_follow_steps(const lightning_saves *saves, int64_t oldest) {
+    RS_EACH (a, *saves) {
+        RS_EACH (b, *saves) {
+            if (a->entry.step < oldest && b->entry.step >= oldest && !is_before(a, b))
+                return false;
+            if (a->entry.step == b->entry.step && is_before(a, b) && !is_last(a) &&
+                rs_save_version(a->entry.name) > rs_save_version(b->entry.name) &&
+                rs_saves_are_named_alike(a->entry.name, b->entry.name))
+                return false;
+        }
+    }
+    return true;
+}
+
+/* A resumed run, a rollback and a longer second run leave the same names and callback states as a
+ * shorter second run. The files' times tell them apart, unless last.ckpt is at a lower step. */
+static rs_status settle_doubts(lightning_saves *saves, const rs_run_entry *oldest,
+                               const rs_source *run, rs_error *err) {
+    const lightning_save *doubted = NULL;
+    const lightning_save *last = NULL;
+    RS_EACH (save, *saves) {
+        doubted = !doubted && save->is_in_doubt ? save : doubted;
+        last = !last && is_last(save) ? save : last;
+    }
+    if (!doubted)
+        return RS_OK;
+    RS_EACH (save, *saves) {
+        struct stat found;
+        bool exists;
+        RS_TRY(rs_source_stat(&exists, &found, run, save->entry.name, err));
+        save->modified = exists ? found.st_mtim : (struct timespec){0};
+    }
+    if ((last && last->entry.step < oldest->step) || !times_follow_steps(saves, oldest->step))
+        return refuse_other_run(doubted, saves->items, err);
+    return RS_OK;
+}
+
+/* An earlier run's saves may lie before step `oldest`, if a -vN or the times show which run came
+ * later. */
+static rs_status check_one_run(lightning_saves *saves, const rs_run_entry *oldest,
                                const rs_source *run, rs_error *err) {
     rs_arena *arena = run->metadata->arena;
     lightning_save newest = saves->items[0];
@@ -209,21 +264,26 @@ static rs_status check_one_run(const lightning_saves *saves, const rs_run_entry 
             RS_PUSH(newest.written, *name, arena, err);
     }
     for (size_t i = 1; i < saves->count; i++) {
-        const lightning_save *save = &saves->items[i];
+        lightning_save *save = &saves->items[i];
         const lightning_save *before = save - 1;
         bool is_wanted = save->entry.step >= oldest->step;
         if (!is_wanted && is_later_run)
             break;
-        if (save->entry.step == before->entry.step &&
+        bool is_rival =
+            save->entry.step == before->entry.step &&
             (save->has_digest && before->has_digest
                  ? save->digest != before->digest
-                 : is_wanted && rs_saves_are_named_alike(save->entry.name, before->entry.name)))
+                 : is_wanted && rs_saves_are_named_alike(save->entry.name, before->entry.name));
+        if (is_rival && is_wanted)
             return rs_fail(err, RS_EUSAGE, "%s has both %s and %s for one step" RS_NAME_EACH,
                            run->folder, before->entry.name, save->entry.name);
-        if (save->entry.step < newest.entry.step && is_stranger(save, &newest))
+        bool is_unknown = save->entry.step < newest.entry.step && is_stranger(save, &newest);
+        if (is_unknown && (is_wanted || may_be_brought(&newest, save)))
             return refuse_other_run(save, &newest, err);
+        save->is_in_doubt = is_rival || is_unknown;
     }
-    return check_versions(saves, &newest, oldest, err);
+    RS_TRY(check_versions(saves, &newest, oldest, err));
+    return settle_doubts(saves, oldest, run, err);
 }
 
 rs_status rs_run_folder_lightning_saves(rs_run_entries *out, rs_run_entries *all,
@@ -231,12 +291,15 @@ rs_status rs_run_folder_lightning_saves(rs_run_entries *out, rs_run_entries *all
     lightning_saves saves = {0};
     *out = *all = (rs_run_entries){0};
     RS_TRY(list_saves(&saves, run, count, err));
-    RS_EACH (save, saves) {
-        RS_PUSH(*all, save->entry, run->metadata->arena, err);
+    RS_EACH (save, saves)
         if (save == saves.items || save->entry.step != save[-1].entry.step)
             RS_PUSH(*out, save->entry, run->metadata->arena, err);
-    }
     if (saves.count == 0 || out->count == 0)
         return RS_OK;
-    return check_one_run(&saves, &out->items[rs_min(count, out->count) - 1], run, err);
+    RS_TRY(check_one_run(&saves, &out->items[rs_min(count, out->count) - 1], run, err));
+    /* The caller reports the rest, as only their times speak against them. */
+    RS_EACH (save, saves)
+        if (!save->is_in_doubt)
+            RS_PUSH(*all, save->entry, run->metadata->arena, err);
+    return RS_OK;
 }

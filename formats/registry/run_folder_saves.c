@@ -322,6 +322,17 @@ static rs_status note_stepless(rs_notes *notes, const rs_run_entries *others, rs
     return RS_OK;
 }
 
+/* A copy's file times may be in the order of the steps by chance, so the user is told. */
+static rs_status note_earlier(rs_notes *notes, const rs_run_entries *others, rs_error *err) {
+    RS_EACH (other, *others)
+        if (rs_ends_with(other->name, ".ckpt"))
+            return rs_note_action(notes, err,
+                                  "%s has a lower step and an earlier file time, so it is passed "
+                                  "over; if it is from a later run, give its path",
+                                  other->path);
+    return RS_OK;
+}
+
 /* One with the step of a save of the series is a copy of that. */
 static rs_status refuse_later(const rs_run_entries *others, const rs_run_entries *saves,
                               const rs_run_entry *oldest, rs_error *err) {
@@ -409,6 +420,7 @@ rs_status rs_run_folder_named_saves(rs_run_entries *out, rs_notes *notes, const 
         *out = lightnings;
         RS_TRY(list_others(&others, &exports, &all, run, true, err));
         RS_TRY(join_others(out, &others, true, run, count, err));
+        RS_TRY(note_earlier(notes, &others, err));
     } else if (out->count > 0) {
         RS_TRY(order_by_names(out, &exports, run, count, err));
     }

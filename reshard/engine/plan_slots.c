@@ -1,6 +1,8 @@
 /* The slots of a target: those of the source, less the optimizer or with the weights cast. */
 #include "plan.h"
 
+#include "checkpoint/average.h"
+#include "checkpoint/losses.h"
 #include "family/classes.h"
 #include "family/family.h"
 #include "family/known_names.h"
@@ -115,6 +117,8 @@ rs_status rs_plan_slots(rs_plan *target, rs_error *err) {
     if (rs_metadata_was_trained(target->source))
         RS_TRY(rs_note(&target->report.notes, err,
                        "dropped the optimizer state, the schedule and the step"));
+    if (!rs_request_drops(target->request, RS_EMA))
+        RS_TRY(rs_note_ema_left(target->source, &target->report.notes, err));
     RS_EACH (param, metadata->model.params)
         for (int slot = RS_MASTER; slot < RS_MAX_SLOTS; slot++)
             param->slots[slot] = (rs_slot){0};

@@ -14,5 +14,8 @@ rs_status rs_average_sources(const rs_metadata **out, const rs_checkpoints *sour
 
 /* Replaces a source by one whose weights are its moving averages (EMA). */
 rs_status rs_take_ema(const rs_metadata **source, rs_notes *notes, rs_error *err);
+/* Tells of a moving average that an export of the weights leaves out. A job usually evaluates with
+ * it, and Lightning saves it as its state_dict. */
+rs_status rs_note_ema_left(const rs_metadata *source, rs_notes *notes, rs_error *err);
 
 #endif

@@ -1,5 +1,6 @@
 """reshard average and --ema, against float64 means."""
 
+import os
 from pathlib import Path
 
 import ml_dtypes
@@ -191,10 +192,11 @@ def test_the_report_gives_a_call_that_loads_the_mean(tmp_path, sample, target, c
 def lightning_file(path, step, weight=None, **rest):
     state = {"state_dict": {"w": np.full(2, weight or step, "f4")}, "global_step": step}
     torch_files.save(path, state | {"pytorch-lightning_version": "2.5.0"} | rest)
+    os.utime(path, (len(os.listdir(path.parent)),) * 2)
 
 
 def run_of_files(folder, steps):
-    """Each file's weight is its step, unless a pair gives both."""
+    """Each file's weight is its step, unless a pair gives both. They are written in this order."""
     folder.mkdir()
     for name, step in steps.items():
         lightning_file(folder / name, *(step if isinstance(step, tuple) else [step]))
@@ -240,7 +242,7 @@ def test_the_last_saves_of_a_folder_of_files(tmp_path, steps, newest):
     [
         (LIGHTNING | {"epoch=1-step=90-v1.ckpt": (90, 1)}, "for one step"),
         (LIGHTNING | {"best.ckpt": (100, 1)}, "for one step"),
-        ({"a-1.5.ckpt": 4, "a-1.6.ckpt": (4, 1), "a-1.ckpt": 8, "a-0.ckpt": 9}, "for one step"),
+        ({"a-1.5.ckpt": 4, "a-1.ckpt": 8, "a-0.ckpt": 9, "a-1.6.ckpt": (4, 1)}, "another run"),
         ({"best.ckpt": 4, "best-v1.ckpt": 8}, "another run than best.ckpt"),
         ({"fold0.ckpt": 4, "fold1.ckpt": 8}, "no checkpoint whose name tells its step"),
         (LIGHTNING | {"last.ckpt": 120, "last-v1.ckpt": 100}, "may be of another run"),
@@ -275,13 +277,70 @@ def test_no_later_file_is_passed_over(tmp_path, others, message):
         assert message in " ".join(said.split())
 
 
+def monitored_file(run, name, step, *kept, dirpath="/run"):
+    best = {f"{dirpath}/{each}": 0.5 for each in (name, *kept)}
+    state = {"dirpath": dirpath, "best_model_path": f"{dirpath}/{name}", "best_k_models": best}
+    run.mkdir(exist_ok=True)
+    lightning_file(run / name, step, callbacks={"ModelCheckpoint": state})
+    return run
+
+
+def assert_takes_18_and_15(run, passed_over):
+    for command, weight in (["convert"], 18), (["average", "--last", 2], 16.5):
+        out = run.parent / f"{command[0]}.safetensors"
+        said = report(*command, run, out)
+        assert arrays_in(out)["w"][0] == weight
+    assert f"{passed_over} has a lower step" in str(said["actions"])
+
+
+@pytest.mark.parametrize(
+    ("name", "dirpath"), [("step=9.ckpt", "/run"), ("pretrained.ckpt", "/elsewhere")]
+)
+def test_an_earlier_file_that_the_callbacks_do_not_know_is_passed_over(tmp_path, name, dirpath):
+    run = monitored_file(tmp_path / "run", name, 9, dirpath=dirpath)
+    monitored_file(run, "step=15.ckpt", 15)
+    monitored_file(run, "step=18.ckpt", 18, "step=15.ckpt")
+    assert_takes_18_and_15(run, name)
+    said = reshard("average", run, tmp_path / "out.pt", "--last", 3, status=2).stderr
+    assert "another run" in " ".join(said.split())
+
+
+ROLLBACK = {"step=9.ckpt": 9, "step=9-v1.ckpt": (9, 1), "step=15.ckpt": 15, "step=18.ckpt": 18}
+
+
+def test_a_rollback_is_known_by_its_file_times(tmp_path):
+    assert_takes_18_and_15(run_of_files(tmp_path / "run", ROLLBACK), "step=9-v1.ckpt")
+
+
+@pytest.mark.parametrize(
+    ("others", "times"),
+    [
+        ({}, [1, 4, 2, 3]),  # a shorter second run
+        ({}, [2, 1, 3, 4]),  # a copy in the order of the names
+        ({}, [1, 1, 1, 1]),
+        ({"last.ckpt": (9, 1)}, [1, 2, 4, 5, 3]),
+    ],
+)
+def test_other_file_times_do_not_show_a_rollback(tmp_path, others, times):
+    run = run_of_files(tmp_path / "run", ROLLBACK | others)
+    for name, time in zip(ROLLBACK | others, times, strict=True):
+        os.utime(run / name, (time, time))
+    assert "another run" in refusal(run, tmp_path / "out.pt")
+
+
+def test_an_export_tells_of_the_average_that_stays_behind(tmp_path):
+    source, out = tmp_path / "a.ckpt", tmp_path / "out.safetensors"
+    lightning_file(source, 3, current_model_state={"w": np.full(2, 5, "f4")})
+    for flags, weight in ([], 5), (["--ema"], 3):
+        for command in ["convert", "--weights-only"], ["average", source]:
+            said = report(*command, source, out, *flags, "--force")
+            assert arrays_in(out)["w"][0] == weight
+            assert str(said["actions"]).count("give --ema") == (weight == 5)
+
+
 def test_lightnings_callbacks_tell_one_run_from_two(tmp_path):
-    def save(run, name, step, *kept, dirpath="/run"):
-        best = {f"{dirpath}/{each}": 0.5 for each in (name, *kept)}
-        state = {"dirpath": dirpath, "best_model_path": f"{dirpath}/{name}", "best_k_models": best}
-        (tmp_path / run).mkdir(exist_ok=True)
-        lightning_file(tmp_path / run / name, step, callbacks={"ModelCheckpoint": state})
-        return tmp_path / run
+    def save(run, *arguments, **options):
+        return monitored_file(tmp_path / run, *arguments, **options)
 
     # save_top_k gives the version of a deleted file to the next.
     save("top", "best-v1.ckpt", 6)
@@ -298,6 +357,8 @@ def test_lightnings_callbacks_tell_one_run_from_two(tmp_path):
     save("brought", "m-1.ckpt", 6)
     run = save("brought", "m-9.ckpt", 5000, dirpath="/elsewhere")
     (run / "m-9.ckpt").rename(run / "pretrained.ckpt")
+    assert "pretrained.ckpt" in refusal(run, tmp_path / "out.pt")
+    save("brought", "pretrained.ckpt", 5000, dirpath="/elsewhere")
     assert "pretrained.ckpt" in refusal(run, tmp_path / "out.pt")
 
 
