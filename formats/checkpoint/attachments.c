@@ -76,6 +76,8 @@ static const file_kind of_one_rank = {
 /* Folders of other tools, which are no part of a checkpoint wherever they lie. */
 #define TOOL_FOLDERS "*.partial .git .cache"
 
+#define SAVES "checkpoint-[0-9]*"
+
 /* Matches the last component of a name. */
 static bool matches(const char *patterns, const char *name) {
     const char *slash = strrchr(name, '/');
@@ -245,6 +247,23 @@ static bool is_listed(const rs_source *source, const char *folder) {
     return false;
 }
 
+/* Whether code or a folder that may be a part of the model is one. A run folder also has the job's
+ * scripts and other models, so there a save must have it too. */
+static rs_status is_saved_along(bool *out, const rs_source *source, const char *name,
+                                rs_error *err) {
+    *out = !source->metadata->is_job_output || !rs_names_find(&source->names, SAVES);
+    RS_EACH (save, source->names) {
+        const char *path;
+        rs_path_kind found;
+        if (*out || !rs_matches_any(SAVES, *save, 0) || strchr(*save, '.'))
+            continue;
+        RS_TRY(rs_path_join(&path, *save, name, source->metadata->arena, err));
+        RS_TRY(rs_source_locate(&path, &found, source, path, err));
+        *out = found != RS_PATH_ABSENT;
+    }
+    return RS_OK;
+}
+
 static rs_status attach_entry(rs_source *source, const char *name, const file_kind *folder,
                               rs_error *err);
 
@@ -262,7 +281,10 @@ static rs_status attach_folder(rs_source *source, const char *name, file_kind ki
     RS_EACH (inner, names) {
         if (is_unknown && rs_file_has_role(source->formats, *inner, RS_FILE_MARK_OF_SAVE))
             return rs_note(&source->notes, err, "%s is another save, and stays behind", name);
+        bool is_part = false;
         if (is_unknown && rs_same(*inner, "config.json"))
+            RS_TRY(is_saved_along(&is_part, source, name, err));
+        if (is_part)
             kind.belonging = RS_OF_MODEL;
     }
     if (kind.what && !is_own && names.count > 0)
@@ -340,8 +362,11 @@ static rs_status attach_entry(rs_source *source, const char *name, const file_ki
         return RS_OK;
     if (S_ISDIR(mode))
         return attach_folder(source, name, kind, err);
+    bool is_models_code = false;
     if (!folder && matches("*.py", name) && kind.belonging == RS_OF_USER &&
         rs_json_get(source->metadata->model.config, "auto_map"))
+        RS_TRY(is_saved_along(&is_models_code, source, name, err));
+    if (is_models_code)
         kind.belonging = RS_OF_MODEL;
     if ((kind.belonging == RS_OF_USER || kind.belonging == RS_OF_WEIGHTS) &&
         matches(RANK_MARKS, name) &&
@@ -381,10 +406,32 @@ rs_status rs_source_attach_state(rs_source *source, const char *name, const char
     return rs_source_ignore(source, name, err);
 }
 
+/* A job's README.md may be its author's notes. A model card begins with YAML. */
+static rs_status tell_notes_from_card(rs_metadata *metadata, rs_error *err) {
+    RS_EACH (attachment, metadata->attachments) {
+        char head[sizeof "---"] = {0};
+        if (!rs_same(attachment->name, "README.md"))
+            continue;
+        RS_TRY(rs_file_read(head, attachment->file, 0,
+                            rs_min(attachment->file->size, sizeof head - 1), err));
+        if (!rs_same(head, "---"))
+            attachment->belonging = RS_OF_USER;
+    }
+    return RS_OK;
+}
+
 rs_status rs_source_attach_rest(rs_source *source, rs_error *err) {
+    rs_metadata *metadata = source->metadata;
+    /* A Trainer's files are often published with its model. The Hub adds .gitattributes. */
+    const char *signs = rs_source_has(source, ".gitattributes") ? SAVES
+                                                                : SAVES
+                            " training_args.bin trainer_state.json";
+    metadata->is_job_output =
+        !rs_model_is_trained(&metadata->model) && rs_names_find(&source->names, signs);
     RS_TRY(rs_source_attach(source, "trainer_state.json", RS_OF_RUN, err));
     RS_TRY(rs_source_attach(source, "trainer_state.bin", RS_OF_RUN, err));
     RS_EACH (name, source->names)
         RS_TRY(attach_entry(source, *name, NULL, err));
-    return RS_OK;
+    bool has_no_state = !rs_metadata_state(metadata, RS_STATE_OPTIMIZER);
+    return metadata->is_job_output && has_no_state ? tell_notes_from_card(metadata, err) : RS_OK;
 }

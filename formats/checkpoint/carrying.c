@@ -67,7 +67,7 @@ static bool keeps_random_state(const rs_plan *target, const rs_attachment *attac
 static bool travels(const rs_plan *target, const rs_attachment *attachment) {
     const rs_request *request = target->request;
     bool is_same_format = rs_same(target->source->format, target->metadata.format);
-    bool is_job = rs_metadata_was_trained(target->source) ||
+    bool is_job = target->source->is_job_output || rs_metadata_was_trained(target->source) ||
                   rs_metadata_state(target->source, RS_STATE_OPTIMIZER);
     if (rs_same(attachment->state, RS_STATE_ADAPTERS) && attachment->belonging == RS_OF_MODEL &&
         rs_model_first_tuning(&target->source->model)) /* their config goes where they go */

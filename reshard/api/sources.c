@@ -160,16 +160,12 @@ static rs_status open_for_target(rs_metadata **out, rs_open_options *options, rs
                                  const char *path) {
     const rs_options *given = command->options;
     options->is_for_export = holds_only_weights(options->target_format) && !given->takes_ema;
+    options->needs_adapters = given->base || rs_same(options->target_format, "peft");
     RS_TRY(open_job(out, command, path, NULL, options));
-    bool is_top = rs_path_is_same(command->disk, path, (*out)->path);
-    bool needs_adapters = given->base || rs_same(options->target_format, "peft");
-    if (is_top && needs_adapters && !rs_unread_adapters(*out) &&
-        !rs_model_first_tuning(&(*out)->model))
-        options->is_for_export = options->prefers_final_weights = false;
-    else if (!is_top && !options->target_format && !given->takes_ema && is_like_an_export(command))
-        options->is_for_export = true;
-    else
+    if (rs_path_is_same(command->disk, path, (*out)->path) || options->target_format ||
+        given->takes_ema || !is_like_an_export(command))
         return RS_OK;
+    options->is_for_export = true;
     return open_job(out, command, path, NULL, options);
 }
 

@@ -16,6 +16,7 @@ typedef struct rs_open_options {
     bool wants_weights_only;    /* so the optimizer state may be absent or damaged */
     bool prefers_final_weights; /* of a run folder, to its newest checkpoint */
     bool is_for_export; /* the target holds only weights, so a run's final ones are preferred too */
+    bool needs_adapters;     /* so a run's final weights do not count if they have none */
     bool may_skip_optimizer; /* if it is valid, but not understood */
     /* Set by the registry for a second reading: the reader looks at nothing of the optimizer, but
      * for masters. It must read those that are the only source of their weights. */

@@ -90,6 +90,7 @@ struct rs_metadata {
     void *tool_state;      /* the same for a writer of the same subformat, in any format */
     bool has_checksums;    /* reshard's own, which tie its files together */
     bool holds_remainders; /* in place of masters; see tensor/remainders.h */
+    bool is_job_output;    /* a model in a job's output folder, whose unknown files are the job's */
     /* For values that are not plain bytes in files. The provider then defines what the
      * offsets of any extents mean. */
     rs_provider *provide;

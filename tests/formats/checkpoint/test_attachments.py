@@ -76,6 +76,7 @@ def test_private_file_stays_private(tmp_path, job):
 
 def test_export_of_a_model_keeps_all_but_private_files(tmp_path, model):
     with_files(model, *OF_MODEL, *UNKNOWN, *PRIVATE, "training_args.bin", "flax_model.msgpack")
+    with_files(model, ".gitattributes")
     out = convert(model, tmp_path / "out", "--dtype", "fp16")
     assert present(out, OF_MODEL + UNKNOWN + PRIVATE) == OF_MODEL + UNKNOWN
     assert not (out / "training_args.bin").exists()

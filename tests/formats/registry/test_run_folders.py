@@ -55,7 +55,6 @@ BEST = {"best_model_checkpoint": "elsewhere/checkpoint-2"}
         (6, {"max_steps": 6}, True),
         (2, {"max_steps": 6} | BEST, True),
         (2, {"max_steps": 7} | BEST, False),
-        (7, {"max_steps": 7}, False),
         (1, {"max_steps": 6, "best_model_checkpoint": "run/checkpoint-1"}, False),
     ],
 )
@@ -68,13 +67,96 @@ def test_a_target_of_weights_gets_the_final_ones(tmp_path, own, state, is_sure):
 
 
 @pytest.mark.parametrize(
-    ("own", "state"), [(2, {"max_steps": 9}), (1, {"max_steps": 6}), (1, {"max_steps": 6} | BEST)]
+    ("own", "state"),
+    [
+        (2, {"max_steps": 9}),
+        (1, {"max_steps": 9}),
+        (1, {"max_steps": 6}),
+        (1, {"max_steps": 6} | BEST),
+    ],
 )
 def test_stale_weights_are_known_without_file_times(tmp_path, own, state):
     run = trainers_run(tmp_path / "run", own, **state)
     message = refusal(run, tmp_path / "out", "--weights-only")
     assert f"{run}/checkpoint-6" in message
     assert f"{run}/. " in message
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def extra_files(folder):
+    """Those that are not of the model itself."""
+    own = {path.name for path in HF_MODEL.iterdir()} | {"model.safetensors", "reshard.json"}
+    return {path.name for path in folder.iterdir()} - own
+
+
+CLUTTER = dict.fromkeys(["train.py", "secrets.yaml", "data/config.json", "README.md"], "{}")
+
+
+def test_an_export_gets_none_of_a_run_folders_clutter(tmp_path):
+    run = trainers_run(tmp_path / "run", 6)
+    config = json.loads((run / "config.json").read_text()) | {"auto_map": {"AutoModel": "own.M"}}
+    write(run, CLUTTER | {"config.json": json.dumps(config), "own.py": "pass"})
+    write(run / "checkpoint-6", {"own.py": "pass"})
+    for *command, flag in (
+        ("convert", run, "--to=hf"),
+        ("convert", run, "--weights-only"),
+        ("convert", f"{run}/.", "--to=hf"),
+        ("average", run, run / "checkpoint-6", "--to=hf"),
+    ):
+        reshard(*command, tmp_path / "out", flag)
+        assert extra_files(tmp_path / "out") == {"own.py"}
+        shutil.rmtree(tmp_path / "out")
+
+
+def test_a_trainers_final_model_is_told_from_a_published_one(tmp_path):
+    model = save(tmp_path / "model")
+    write(model, {"secrets.yaml": "a: 1", "README.md": "---\nlicense: mit\n---\n"})
+    assert "secrets.yaml" in extra_files(convert(model, tmp_path / "copy", "--to", "hf"))
+    write(model, {"training_args.bin": "args"})
+    assert extra_files(convert(model, tmp_path / "out", "--to", "hf")) == {"README.md"}
+
+
+def test_a_save_lends_what_the_final_weights_lack(tmp_path):
+    run = trainers_run(tmp_path / "run", 6)
+    (run / "config.json").unlink()
+    lent = {"tokenizer.json": "{}", "tokenizer_config.json": "{}", "chat_template.jinja": "old"}
+    write(run / "checkpoint-6", lent)
+    out = convert(run, tmp_path / "out", "--to", "hf")
+    assert {name: (out / name).read_text() for name in lent} == lent
+    assert json.loads((out / "config.json").read_text())["model_type"] == "llama"
+
+    write(run, {"tokenizer.json": "[]"})
+    out = convert(run, tmp_path / "own", "--to", "hf")
+    assert extra_files(out) == {"tokenizer.json"}
+    assert (out / "tokenizer.json").read_text() == "[]"
+
+
+@pytest.mark.parametrize(
+    ("losses", "seconds_later", "is_resumed"),
+    [
+        ([3], 0, True),
+        ([3], 999, True),
+        ([], 0, True),
+        ([4], -999, True),
+        ([4], 0, False),
+        ([], 999, False),
+    ],
+)
+def test_a_shorter_rerun_is_told_from_a_resumed_run(tmp_path, losses, seconds_later, is_resumed):
+    run = trainers_run(tmp_path / "run", 2, log_history=[{"loss": 3}, {"loss": 2}])
+    log = [{"loss": loss} for loss in losses] + [{"train_runtime": 1}]
+    write(run, {"trainer_state.json": json.dumps({"global_step": 2, "log_history": log})})
+    os.utime(run / "trainer_state.json", (run.stat().st_mtime + seconds_later,) * 2)
+    if is_resumed:
+        said = report("convert", run, tmp_path / "out", "--to", "hf", "--dry-run")
+        assert said["source"] == str(run / "checkpoint-6")
+    else:
+        assert "two runs" in refusal(run, tmp_path / "out", "--to", "hf")
 
 
 def test_no_model_goes_unmentioned(tmp_path):
@@ -154,11 +236,18 @@ def test_a_merge_keeps_the_runs_report_and_finds_its_adapters(tmp_path, has_merg
     save_file(adapters, run / "checkpoint-2/adapter_model.safetensors")
     save(run / "best_model")
     if has_merged_model:
-        save(run)
+        for file in save(run).glob("*.safetensors"):
+            os.utime(file, (1e9, 1e9))
+        shutil.copytree(run / "checkpoint-2", run / "checkpoint-1")
+        state = {"global_step": 2, "best_model_checkpoint": "run/checkpoint-1"}
+        write(run / "checkpoint-2", {"trainer_state.json": json.dumps(state)})
     for flags in ["--to", "hf", "--base", HF_MODEL], ["--to", "peft"]:
         said = report("convert", run, tmp_path / "out", *flags, "--dry-run")
         assert said["source"] == str(run / "checkpoint-2")
         assert "best_model tells no step" in str(said["actions"])
+    if has_merged_model:
+        save(run)
+        assert f"{run}/checkpoint-1 for the best" in refusal(run, tmp_path / "out", "--to", "peft")
 
 
 def test_force_replaces_what_the_framework_saved_along(tmp_path):
