@@ -423,9 +423,9 @@ static rs_status tell_notes_from_card(rs_metadata *metadata, rs_error *err) {
 rs_status rs_source_attach_rest(rs_source *source, rs_error *err) {
     rs_metadata *metadata = source->metadata;
     /* A Trainer's files are often published with its model. The Hub adds .gitattributes. */
-    const char *signs = rs_source_has(source, ".gitattributes") ? SAVES
-                                                                : SAVES
-                            " training_args.bin trainer_state.json";
+    const char *signs = SAVES " training_args.bin trainer_state.json";
+    if (rs_source_has(source, ".gitattributes"))
+        signs = SAVES;
     metadata->is_job_output =
         !rs_model_is_trained(&metadata->model) && rs_names_find(&source->names, signs);
     RS_TRY(rs_source_attach(source, "trainer_state.json", RS_OF_RUN, err));
