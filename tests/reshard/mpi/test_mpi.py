@@ -123,8 +123,15 @@ def children_of(pid):
     return [int(child) for children in lists for child in children.read_text().split()]
 
 
+def has_whole_record(path):
+    """A kill can cut a write short between its pages, and such a record does not count. The
+    header's 40 bytes end with the number of entries, which have 32 bytes each."""
+    data = path.read_bytes()
+    return len(data) >= 40 + 32 * int.from_bytes(data[32:40], "little")
+
+
 def kill_after_first_record(process, journal):
-    while not any(record.stat().st_size > 100 for record in journal.glob("*")):
+    while not any(map(has_whole_record, journal.glob("*"))):
         assert process.poll() is None, process.communicate()
         time.sleep(0.002)
     for pid in children_of(process.pid):
